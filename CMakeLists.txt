@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.21)
+project(tailrace LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(Threads REQUIRED)
+
+add_library(core STATIC
+  csrc/attention.cpp csrc/dispatch.cpp csrc/linear.cpp csrc/pool.cpp csrc/program.cpp
+  csrc/sample.cpp csrc/weights.cpp csrc/isa/scalar.cpp)
+target_include_directories(core PUBLIC csrc)
+target_link_libraries(core PUBLIC Threads::Threads)
+# Results are bit-identical everywhere only if the compiler fuses no multiply and add of its own.
+target_compile_options(core PUBLIC -ffp-contract=off -fno-math-errno PRIVATE -Wall -Wextra)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(core PRIVATE csrc/isa/avx2.cpp csrc/isa/avx512.cpp)
+  set_source_files_properties(csrc/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  # GCC 12 warns about the undefined registers inside its own AVX-512 intrinsics.
+  set_source_files_properties(csrc/isa/avx512.cpp PROPERTIES COMPILE_OPTIONS
+    "-mavx512f;-mavx512bw;-mavx512vnni;-mfma;-Wno-uninitialized;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(core PRIVATE csrc/isa/neon.cpp)
+  set_source_files_properties(csrc/isa/neon.cpp PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
+endif()
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native csrc/module.cpp)
+  target_link_libraries(_native PRIVATE core)
+  install(TARGETS _native LIBRARY DESTINATION tailrace/backends)
+else()
+  add_executable(limits EXCLUDE_FROM_ALL benchmarks/limits.cpp)
+  target_compile_options(limits PRIVATE -march=native)
+  target_link_libraries(limits PRIVATE core)
+  add_subdirectory(tests/native EXCLUDE_FROM_ALL)
+endif()

@@ -1,0 +1,74 @@
+// Rotary positions, the paged cache, and causal attention over it.
+#pragma once
+
+#include <vector>
+
+#include "device.h"
+
+namespace tailrace {
+
+// Consecutive tokens of one sequence in a batch.
+struct Run {
+  int position;  // Of its first token.
+  int count;
+  int outputs;  // How many of its last tokens need logits.
+  std::vector<int32_t> pages;
+};
+
+struct AttentionShape {
+  int layers, heads, kv_heads, head_dim;
+  CacheType cache_type;
+
+  size_t head_bytes() const { return 2 * cache_half_bytes(bits_of(cache_type), head_dim); }
+  size_t page_bytes() const { return size_t(layers) * kv_heads * head_bytes(); }
+};
+
+class Attention {
+ public:
+  // Position p turns pair i by p * frequencies[i]; `amplitude` scales both queries and keys.
+  Attention(AttentionShape shape, int pages, std::vector<float> frequencies, float amplitude);
+
+  const AttentionShape& shape() const { return shape_; }
+
+  // Checks a batch and does the work that all its layers share. `runs` must outlive the batch.
+  void begin(const std::vector<Run>& runs, int threads);
+  // Rows of `qkv` are queries, keys and values side by side. Stores the last two, then attends.
+  void run(Device& device, int layer, Rows qkv, Rows output);
+
+ private:
+  // Tokens of one run that fall in one page. One task writes a head of it, as codes share bytes.
+  struct Write {
+    const Run* run;
+    int row, position, count;
+  };
+  // Up to kQueryRows queries of one run and KV head, counted token by token and then head by head.
+  struct Group {
+    const Run* run;
+    int row, kv_head, first_query, queries, spans;
+    int first_partial;  // Where its spans meet if threads share them out; -1 if one takes them all.
+  };
+  struct Task {
+    int group, span;
+  };
+
+  HeadView view(const Run& run, int layer, int kv_head) const;
+  void turn(const float* vector, int row, float scale, float* out) const;
+  void store(Device& device, int layer, Rows qkv);
+  void attend(const Kernels& kernels, const Task& task, int layer, Rows qkv, Rows output);
+  void plan_groups(const std::vector<Run>& runs, int threads);
+
+  AttentionShape shape_;
+  int pages_;
+  Region cache_;
+  std::vector<float> frequencies_;
+  float amplitude_;
+
+  std::vector<float> angles_;  // [row][cosines, sines]
+  std::vector<Write> writes_;
+  std::vector<Group> groups_;
+  std::vector<Task> tasks_;
+  std::vector<int> spans_left_;
+  Region partials_;
+};
+
+}  // namespace tailrace

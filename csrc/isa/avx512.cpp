@@ -1,0 +1,158 @@
+// AVX-512 with VNNI. A vector is one register.
+#include <immintrin.h>
+
+#include "../kernels/prelude.h"
+
+namespace tailrace {
+namespace {
+
+constexpr int kVecRegisters = 24;
+
+using Vec = __m512;
+
+INLINE __m256i load_32(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
+
+INLINE Vec splat(float x) { return _mm512_set1_ps(x); }
+INLINE Vec load(const float* p) { return _mm512_loadu_ps(p); }
+INLINE Vec load_f16(const uint16_t* p) { return _mm512_cvtph_ps(load_32(p)); }
+INLINE Vec load_bf16(const uint16_t* p) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_32(p)), 16));
+}
+INLINE Vec load_bits(const uint8_t* p, int shift, int mask) {
+  __m512i words = _mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
+  if (mask != 255) {
+    words = _mm512_srlv_epi32(words, _mm512_set1_epi32(shift));
+    words = _mm512_and_si512(words, _mm512_set1_epi32(mask));
+  }
+  return _mm512_cvtepi32_ps(words);
+}
+INLINE float first(Vec v) { return _mm_cvtss_f32(_mm512_castps512_ps128(v)); }
+
+INLINE void store(float* p, Vec v) { _mm512_storeu_ps(p, v); }
+INLINE void store_f16(uint16_t* p, Vec v) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtps_ph(v, 0));
+}
+INLINE void store_bytes(int8_t* p, Vec v) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(v)));
+}
+
+INLINE Vec add(Vec a, Vec b) { return _mm512_add_ps(a, b); }
+INLINE Vec sub(Vec a, Vec b) { return _mm512_sub_ps(a, b); }
+INLINE Vec mul(Vec a, Vec b) { return _mm512_mul_ps(a, b); }
+INLINE Vec div(Vec a, Vec b) { return _mm512_div_ps(a, b); }
+INLINE Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+INLINE Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+INLINE Vec abs(Vec a) { return _mm512_abs_ps(a); }
+INLINE Vec nearest(Vec a) {
+  return _mm512_roundscale_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Vec power_of_two(Vec n) {
+  const __m512i biased = _mm512_add_epi32(_mm512_cvtps_epi32(n), _mm512_set1_epi32(127));
+  return _mm512_castsi512_ps(_mm512_slli_epi32(biased, 23));
+}
+INLINE Vec where_less(Vec a, Vec b, Vec yes, Vec no) {
+  return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), no, yes);
+}
+template <int Distance>
+INLINE Vec swap(Vec v) {
+  constexpr int kOrder = Distance == 1 || Distance == 4 ? 0xb1 : 0x4e;
+  if constexpr (Distance >= 4) {
+    return _mm512_shuffle_f32x4(v, v, kOrder);
+  } else {
+    return _mm512_shuffle_ps(v, v, kOrder);
+  }
+}
+
+template <int Bits>
+INLINE void write_offsets(ActivationBlock& block) {
+  const auto pairs = [&](int start) {
+    const __m128i codes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(block.codes + start));
+    return _mm_maddubs_epi16(_mm_set1_epi8(1), codes);
+  };
+  __m128i sums =
+      _mm_madd_epi16(_mm_add_epi16(pairs(0), pairs(kLanes)), _mm_set1_epi16(-zero_point(Bits)));
+  sums = _mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0x4e));
+  block.offset = _mm_cvtsi128_si32(_mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0xb1)));
+}
+
+// Sixteen rows' codes for one step.
+template <int Stored>
+INLINE __m512i load_step(const uint8_t* codes, int step) {
+  if constexpr (Stored == 8) return _mm512_loadu_si512(codes + step * kLineBytes);
+  const __m512i nibbles = _mm512_loadu_si512(codes + nibble_plane(step));
+  const __m512i low =
+      _mm512_and_si512(_mm512_srli_epi32(nibbles, nibble_shift(step)), _mm512_set1_epi8(15));
+  if constexpr (Stored == 4) return low;
+  const __m512i crumbs = _mm512_loadu_si512(codes + crumb_plane(step));
+  const int shift = crumb_shift(step) - 4;
+  const __m512i high =
+      shift < 0 ? _mm512_slli_epi32(crumbs, -shift) : _mm512_srli_epi32(crumbs, shift);
+  return _mm512_or_si512(low, _mm512_and_si512(high, _mm512_set1_epi8(0x30)));
+}
+
+template <int Bits>
+INLINE void unpack_block(const uint8_t* codes, uint8_t* out) {
+  UNROLL for (int step = 0; step < kSteps; ++step) {
+    _mm512_storeu_si512(out + step * kLineBytes, load_step<Bits>(codes, step));
+  }
+}
+
+template <int Stored, int Tokens, int Panels>
+INLINE void multiply_panels(const Tile& tile, int first_panel, Prefetcher& ahead) {
+  const auto panel = [&](int p) { return tile.weights + (first_panel + p) * tile.panel_bytes; };
+  Vec totals[Tokens][Panels];
+  UNROLL for (int token = 0; token < Tokens; ++token) {
+    UNROLL for (int p = 0; p < Panels; ++p) totals[token][p] = splat(0.0f);
+  }
+  const ActivationBlock* input = tile.input;
+  for (int block = 0; block < tile.blocks; ++block, input += kTileTokens) {
+    __m512i sums[Tokens][Panels];
+    UNROLL for (int p = 0; p < Panels; ++p) {
+      ahead.advance();
+      UNROLL for (int token = 0; token < Tokens; ++token) {
+        sums[token][p] = _mm512_set1_epi32(input[token].offset);
+      }
+    }
+    UNROLL for (int step = 0; step < kSteps; ++step) {
+      __m512i weights[Panels];
+      UNROLL for (int p = 0; p < Panels; ++p) {
+        weights[p] = load_step<Stored>(panel(p) + codes_offset(Stored, block), step);
+      }
+      UNROLL for (int token = 0; token < Tokens; ++token) {
+        const __m512i four = _mm512_set1_epi32(load_word(input[token].codes + 4 * step));
+        UNROLL for (int p = 0; p < Panels; ++p) {
+          sums[token][p] = _mm512_dpbusd_epi32(sums[token][p], weights[p], four);
+        }
+      }
+    }
+    UNROLL for (int p = 0; p < Panels; ++p) {
+      const Vec scales = load_f16(halves(panel(p) + scales_offset(Stored, block)));
+      UNROLL for (int token = 0; token < Tokens; ++token) {
+        totals[token][p] = fma(_mm512_cvtepi32_ps(sums[token][p]),
+                               mul(scales, splat(input[token].scale)), totals[token][p]);
+      }
+    }
+  }
+  UNROLL for (int token = 0; token < Tokens; ++token) {
+    UNROLL for (int p = 0; p < Panels; ++p) {
+      store(tile.out + token * kStripRows + (first_panel + p) * kPanelRows, totals[token][p]);
+    }
+  }
+}
+
+template <int Stored, int Bits, int Tokens>
+[[gnu::noinline]] void integer_tile(const Tile& tile, Prefetcher ahead) {
+  // With few tokens memory is the limit, so read the strip in order, behind the prefetcher.
+  constexpr int kPanels = Tokens <= 3 ? 1 : 2;
+  for (int panel = 0; panel < 2; panel += kPanels) {
+    multiply_panels<Stored, Tokens, kPanels>(tile, panel, ahead);
+  }
+}
+
+}  // namespace
+}  // namespace tailrace
+
+#include "../kernels/table.h"
+
+const tailrace::Kernels tailrace::kAvx512Kernels = tailrace::kTable;

@@ -1,0 +1,117 @@
+// The reference: what each primitive means, in plain C++. The other sets must match it bit for bit.
+#include <cmath>
+
+#include "../half.h"
+#include "../kernels/prelude.h"
+
+namespace tailrace {
+namespace {
+
+constexpr int kVecRegisters = 1;
+
+struct Vec {
+  float lane[kLanes];
+};
+
+template <class Lane>
+INLINE Vec each(Lane lane) {
+  Vec v;
+#pragma GCC unroll 1
+  for (int i = 0; i < kLanes; ++i) v.lane[i] = lane(i);
+  return v;
+}
+
+#define EACH(expression) each([&]([[maybe_unused]] int i) { return expression; })
+
+int32_t to_integer(float x) { return x == x ? int32_t(x) : 0; }
+
+Vec splat(float x) { return EACH(x); }
+Vec load(const float* p) { return EACH(p[i]); }
+Vec load_f16(const uint16_t* p) { return EACH(from_f16(p[i])); }
+Vec load_bf16(const uint16_t* p) { return EACH(from_bf16(p[i])); }
+Vec load_bits(const uint8_t* p, int shift, int mask) { return EACH(float(p[i] >> shift & mask)); }
+float first(const Vec& v) { return v.lane[0]; }
+
+void store(float* p, const Vec& v) {
+  for (int i = 0; i < kLanes; ++i) p[i] = v.lane[i];
+}
+void store_f16(uint16_t* p, const Vec& v) {
+  for (int i = 0; i < kLanes; ++i) p[i] = to_f16(v.lane[i]);
+}
+// The lanes hold whole numbers from -128 to 127.
+void store_bytes(int8_t* p, const Vec& v) {
+  for (int i = 0; i < kLanes; ++i) p[i] = int8_t(to_integer(v.lane[i]));
+}
+
+Vec add(const Vec& a, const Vec& b) { return EACH(a.lane[i] + b.lane[i]); }
+Vec sub(const Vec& a, const Vec& b) { return EACH(a.lane[i] - b.lane[i]); }
+Vec mul(const Vec& a, const Vec& b) { return EACH(a.lane[i] * b.lane[i]); }
+Vec div(const Vec& a, const Vec& b) { return EACH(a.lane[i] / b.lane[i]); }
+Vec max(const Vec& a, const Vec& b) { return EACH(a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]); }
+Vec min(const Vec& a, const Vec& b) { return EACH(a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]); }
+Vec abs(const Vec& a) { return EACH(std::fabs(a.lane[i])); }
+Vec nearest(const Vec& a) { return EACH(std::nearbyint(a.lane[i])); }
+Vec fma(const Vec& a, const Vec& b, const Vec& c) {
+  return EACH(std::fma(a.lane[i], b.lane[i], c.lane[i]));
+}
+// The lanes hold whole numbers from -126 to 127.
+Vec power_of_two(const Vec& n) { return EACH(std::ldexp(1.0f, to_integer(n.lane[i]))); }
+Vec where_less(const Vec& a, const Vec& b, const Vec& yes, const Vec& no) {
+  return EACH(a.lane[i] < b.lane[i] ? yes.lane[i] : no.lane[i]);
+}
+template <int Distance>
+Vec swap(const Vec& v) {
+  return EACH(v.lane[i ^ Distance]);
+}
+
+// Fills in the offsets that this set's tile reads.
+template <int Bits>
+void write_offsets(ActivationBlock& block) {
+  block.offset = 0;
+  for (int8_t code : block.codes) block.offset -= zero_point(Bits) * code;
+}
+
+template <int Bits>
+void unpack_block(const uint8_t* codes, uint8_t* out) {
+  for (int step = 0; step < kSteps; ++step) {
+    for (int i = 0; i < kLineBytes; ++i) {
+      int code = Bits == 8 ? codes[step * kLineBytes + i]
+                           : codes[nibble_plane(step) + i] >> nibble_shift(step) & 15;
+      if (Bits == 6) code |= (codes[crumb_plane(step) + i] >> crumb_shift(step) & 3) << 4;
+      out[step * kLineBytes + i] = uint8_t(code);
+    }
+  }
+}
+
+// Codes of `Bits` bits, laid out as for `Stored` bits.
+template <int Stored, int Bits, int Tokens>
+void integer_tile(const Tile& tile, Prefetcher) {
+  for (int i = 0; i < Tokens * kStripRows; ++i) tile.out[i] = 0.0f;
+  for (int panel = 0; panel < 2; ++panel) {
+    const uint8_t* weights = tile.weights + panel * tile.panel_bytes;
+    for (int block = 0; block < tile.blocks; ++block) {
+      uint8_t codes[kSteps * kLineBytes];
+      unpack_block<Stored>(weights + codes_offset(Stored, block), codes);
+      const Vec scales = load_f16(halves(weights + scales_offset(Stored, block)));
+      for (int token = 0; token < Tokens; ++token) {
+        const ActivationBlock& input = tile.input[block * kTileTokens + token];
+        const Vec sums = each([&](int row) {
+          int32_t sum = input.offset;
+          for (int k = 0; k < kBlock; ++k) {
+            sum += codes[k / 4 * kLineBytes + row * 4 + k % 4] * input.codes[k];
+          }
+          return float(sum);
+        });
+        float* out = tile.out + token * kStripRows + panel * kPanelRows;
+        store(out, fma(sums, mul(scales, splat(input.scale)), load(out)));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tailrace
+
+#include "../kernels/table.h"
+
+const tailrace::Kernels tailrace::kScalarKernels = tailrace::kTable;

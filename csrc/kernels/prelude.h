@@ -1,0 +1,56 @@
+// Included first by each instruction set's file, which then defines, in an unnamed namespace:
+//
+//   Vec             16 floats, with the operations that isa/scalar.cpp defines plainly
+//   kVecRegisters   how many Vec sums fit in registers beside their operands
+//   integer_tile    a strip of quantised weights times up to six tokens
+//
+// and ends with kernels/table.h. Those files call no template or inline function of the standard
+// library, for the reason given at the top of layout.h.
+#pragma once
+
+#include "../kernels.h"
+
+#define INLINE [[gnu::always_inline]] inline
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace tailrace {
+namespace {
+
+// Walks ahead of a kernel through the bytes that it will read next.
+struct Prefetcher {
+  const uint8_t* next;
+  int stride;  // Bytes to fetch at each call.
+
+  INLINE void advance() {
+    for (int line = 0; line < stride; line += kLineBytes) __builtin_prefetch(next + line, 0, 2);
+    next += stride;
+  }
+};
+
+struct Tile {
+  const uint8_t* weights;  // A strip.
+  size_t panel_bytes;
+  const ActivationBlock* input;
+  int blocks;
+  float* out;  // [token][32]
+};
+
+// One step's 64 codes are split over planes; see layout.h.
+constexpr int nibble_plane(int step) { return step / 2 * kLineBytes; }
+constexpr int nibble_shift(int step) { return step % 2 * 4; }
+constexpr int crumb_plane(int step) { return (4 + step / 4) * kLineBytes; }
+constexpr int crumb_shift(int step) { return step % 4 * 2; }
+
+INLINE int32_t load_word(const void* bytes) {
+  int32_t word;
+  __builtin_memcpy(&word, bytes, sizeof word);
+  return word;
+}
+
+INLINE const uint16_t* halves(const uint8_t* bytes) {
+  return reinterpret_cast<const uint16_t*>(bytes);
+}
+
+}  // namespace
+}  // namespace tailrace

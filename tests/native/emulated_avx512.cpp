@@ -1,0 +1,2 @@
+#define kAvx512Kernels kEmulatedAvx512Kernels
+#include "isa/avx512.cpp"
