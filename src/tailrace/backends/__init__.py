@@ -1,0 +1,1 @@
+"""A few coarse operations on weights, activations and the cache."""

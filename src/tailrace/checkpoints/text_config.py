@@ -1,0 +1,95 @@
+"""What a checkpoint says about text: special tokens, the chat template and sampling defaults."""
+
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from tailrace.checkpoints.files import read_json, read_text, shaped
+from tailrace.core.errors import InvalidRequest, StartupError
+from tailrace.core.fields import validated
+from tailrace.core.settings import Settings
+
+_DEFAULTS = {
+    "temperature": float,
+    "top_k": int,
+    "top_p": float,
+    "min_p": float,
+    "repetition_penalty": float,
+    "max_new_tokens": int,
+}
+
+
+class TextConfig(Struct, frozen=True):
+    special_tokens: dict[str, str]  # By the names that templates use, such as `bos_token`.
+    eos_ids: list[int]
+    templates: dict[str, str]  # `default`, and perhaps `tool_use`.
+    defaults: dict[str, Any]
+
+
+class _Token(Struct):
+    content: str
+
+
+class _NamedTemplate(Struct):
+    name: str
+    template: str
+
+
+class _TokenizerConfig(Struct):
+    bos_token: str | _Token = ""
+    eos_token: str | _Token = ""
+    pad_token: str | _Token = ""
+    unk_token: str | _Token = ""
+    chat_template: str | list[_NamedTemplate] = ""
+
+
+class _Ends(Struct):
+    eos_token_id: int | list[int] = []
+
+
+def read_text_config(folder: Path) -> TextConfig:
+    path = folder / "tokenizer_config.json"
+    merged = read_json(folder / "special_tokens_map.json", optional=True)
+    config = shaped(merged | read_json(path, optional=True), _TokenizerConfig, path)
+    names = ("bos_token", "eos_token", "pad_token", "unk_token")
+    tokens = {name: getattr(config, name) for name in names}
+    return TextConfig(
+        {name: getattr(token, "content", token) for name, token in tokens.items()},
+        _eos_ids(folder),
+        _templates(folder, config),
+        _defaults(folder / "generation_config.json"),
+    )
+
+
+def _eos_ids(folder: Path) -> list[int]:
+    ids: set[int] = set()
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        found = shaped(read_json(path, optional=True), _Ends, path).eos_token_id
+        ids.update([found] if isinstance(found, int) else found)
+    return sorted(ids)
+
+
+def _templates(folder: Path, config: _TokenizerConfig) -> dict[str, str]:
+    if (path := folder / "chat_template.jinja").exists():
+        return {"default": read_text(path)}
+    if isinstance(config.chat_template, str):
+        return {"default": config.chat_template} if config.chat_template else {}
+    named = {entry.name: entry.template for entry in config.chat_template}
+    return {"default": next(iter(named.values())), **named} if named else {}
+
+
+def _defaults(path: Path) -> dict[str, Any]:
+    config = {key: value for key, value in read_json(path, optional=True).items() if value != ""}
+    defaults: dict[str, Any] = {
+        key.replace("_new", ""): shaped(config[key], kind, path / key)
+        for key, kind in _DEFAULTS.items()
+        if key in config
+    }
+    if not shaped(config.get("do_sample", True), bool, path / "do_sample"):
+        defaults["temperature"] = 0.0
+    try:
+        validated(Settings, defaults)
+    except InvalidRequest as error:
+        raise StartupError(f"{path}: {error}. Correct it or remove it.") from None
+    return defaults

@@ -1,0 +1,61 @@
+"""Tables of named values, where one declaration gives the type, range, aliases and manual."""
+
+import difflib
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar, get_args
+
+import msgspec
+
+from tailrace.core.errors import InvalidRequest
+
+Table = TypeVar("Table", bound=msgspec.Struct)
+
+
+def about(description: str, *aliases: str, **limits: Any) -> msgspec.Meta:
+    """Annotates a field. `limits` are those of `msgspec.Meta`."""
+    return msgspec.Meta(description=description, extra={"aliases": aliases}, **limits)
+
+
+class Field(NamedTuple):
+    annotation: Any
+    default: Any
+    meta: msgspec.Meta
+
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        return tuple((self.meta.extra or {})["aliases"])
+
+
+@functools.cache
+def fields_of(table: type[msgspec.Struct]) -> dict[str, Field]:
+    return {
+        info.name: Field(
+            info.type,
+            info.default if info.default_factory is msgspec.NODEFAULT else info.default_factory(),
+            get_args(info.type)[-1],
+        )
+        for info in msgspec.structs.fields(table)
+    }
+
+
+def validated(table: type[Table], values: Mapping[str, Any]) -> Table:
+    """Checks `values` against `table`. A value of None leaves its field at the default."""
+    fields = fields_of(table)
+    checked = {}
+    for name, value in values.items():
+        if name not in fields:
+            guesses = difflib.get_close_matches(name, fields, n=1)
+            hint = f"; did you mean {guesses[0]}?" if guesses else ""
+            raise InvalidRequest(f"there is no such setting{hint}", name)
+        if value is None:
+            continue
+        try:
+            checked[name] = msgspec.convert(value, fields[name].annotation, str_keys=True)
+            msgspec.msgpack.encode(checked[name])  # It must be able to reach the worker.
+        except UnicodeEncodeError:
+            raise InvalidRequest("the text holds a lone surrogate", name) from None
+        except (msgspec.ValidationError, OverflowError, TypeError, RecursionError) as error:
+            problem = str(error).replace("`", "")
+            raise InvalidRequest(problem[:1].lower() + problem[1:], name) from None
+    return table(**checked)

@@ -1,0 +1,71 @@
+"""What an engine is started with."""
+
+from typing import Annotated, Literal
+
+from msgspec import Struct
+
+from tailrace.core.fields import about
+
+PAGE_TOKENS = 32
+MAX_STEP_TOKENS = 512
+# A job that is this many tokens ahead of its reader is parked.
+UNREAD_TOKENS = 256
+
+WeightFormat = Literal["f32", "bf16", "q8", "q6", "q4"]
+CacheMode = Literal["f32", "f16", "q8", "q6", "q4"]
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    weights: Annotated[
+        Literal["auto", WeightFormat],
+        about("Weight format. `auto` is q8, or the format of a converted model."),
+    ] = "auto"
+    cache_mode: Annotated[
+        Literal["auto", CacheMode],
+        about("KV cache format. `auto` is f16, or f32 with f32 weights."),
+    ] = "auto"
+    threads: Annotated[
+        int, about("Compute threads. 0 is one for each core that may be used.", ge=0, le=1024)
+    ] = 0
+    context: Annotated[
+        int, about("Most tokens in a prompt and its reply. 0 is the model's own.", ge=0, le=1 << 24)
+    ] = 0
+    cache_tokens: Annotated[
+        int,
+        about(
+            "Tokens of KV cache, for all jobs together. 0 is 32,768 or the context if that is "
+            "more, within half of the free memory.",
+            ge=0,
+            le=1 << 30,
+        ),
+    ] = 0
+    max_batch: Annotated[int, about("Most sequences that run at once.", ge=1, le=256)] = 16
+    max_queue: Annotated[
+        int, about("Most jobs that wait beyond a full batch.", ge=0, le=100_000)
+    ] = 256
+    queue_timeout: Annotated[
+        float, about("Seconds that a job may wait for its first turn.", gt=0, le=1e9)
+    ] = 600.0
+    unread_timeout: Annotated[
+        float, about("Seconds that a parked job waits for its reader.", gt=0, le=1e9)
+    ] = 60.0
+    ngram: Annotated[
+        bool, about("Speculate from n-grams of the context. The output does not change.")
+    ] = False
+    draft_model: Annotated[
+        str, about("A small model with the same vocabulary, to speculate with.")
+    ] = ""
+
+    def cache_mode_for(self, weights: WeightFormat) -> CacheMode:
+        if self.cache_mode != "auto":
+            return self.cache_mode
+        return "f32" if weights == "f32" else "f16"
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def reusable_pages(tokens: int) -> int:
+    """A prompt's last token is always computed, because its logits are not cached."""
+    return (tokens - 1) // PAGE_TOKENS

@@ -1,0 +1,112 @@
+"""The messages between the engine and its worker."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tailrace.core.options import CacheMode, Options, WeightFormat
+from tailrace.core.outputs import JobState, Logprob
+from tailrace.core.settings import Settings
+
+ChoiceEnding = Literal["stop", "length", "loop"]
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """A request that has been checked and tokenised. Its seed and `max_tokens` are final."""
+
+    prompt: list[int]
+    settings: Settings
+    owner: str = ""
+    negative_prompt: list[int] = []
+    grammar: str = ""  # In llguidance's form.
+    dry_breakers: list[int] = []
+    healed_bytes: int = 0  # Bytes of the first token that the prompt already had.
+    first_tokens: list[int] = []  # If any, the first token is one of these.
+
+
+class Committed(Struct, frozen=True):
+    """What has reached the engine of one choice: enough to go on from."""
+
+    tokens: list[int]
+    sampler_state: tuple[float, ...]
+    finished: bool
+
+
+class Setup(Struct, frozen=True, tag=True):
+    folder: str
+    options: Options
+    restarted: bool
+
+
+class Submit(Struct, frozen=True, tag=True):
+    job: int
+    request: Request
+    committed: list[Committed]  # One for each choice.
+    read: int
+    scored: int  # Prompt logprobs that the engine already has.
+    alone: bool  # It is suspected of crashing a worker.
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    job: int
+
+
+class Read(Struct, frozen=True, tag=True):
+    job: int
+    tokens: int  # In all, so far.
+
+
+Command = Setup | Submit | Cancel | Read
+
+
+class Output(Struct, gc=False, array_like=True):
+    job: int
+    choice: int
+    tokens: list[int]
+    text: str
+    logprobs: list[Logprob]
+    sampler_state: tuple[float, ...]
+    ending: ChoiceEnding | None = None
+    stopped_by: str | int | None = None
+
+
+class Status(Struct, gc=False, array_like=True):
+    job: int
+    state: JobState
+    pages: int
+    cached_tokens: int
+
+
+class Report(Struct, tag=True, omit_defaults=True):
+    """What has happened since the last report, to be applied in the order of these fields."""
+
+    statuses: list[Status] = []
+    scores: list[tuple[int, list[Logprob]]] = []
+    outputs: list[Output] = []
+    failures: list[tuple[int, str]] = []
+    released: list[int] = []
+    pages_in_use: int = 0
+    slow_step: tuple[float, int] | None = None  # Its seconds and tokens.
+
+
+class Heartbeat(Struct, frozen=True, tag=True):
+    """An operation has finished, in a load or a step that has not."""
+
+
+class Ready(Struct, frozen=True, tag=True, kw_only=True):
+    weights: WeightFormat
+    weight_bytes: int
+    cache_mode: CacheMode
+    pages: int
+    page_bytes: int
+    context: int
+    threads: int
+    instruction_set: str
+    warnings: list[str]
+
+
+class Refused(Struct, frozen=True, tag=True):
+    reason: str
+
+
+Event = Report | Heartbeat | Ready | Refused

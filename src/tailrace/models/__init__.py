@@ -1,0 +1,1 @@
+"""Loads weights onto a backend and records the forward pass."""
