@@ -1,0 +1,198 @@
+"""Draws one choice's tokens, applying the settings in the order that they are declared."""
+
+import hashlib
+import math
+import struct
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tailrace.backends.native import Backend, Floats
+from tailrace.core.protocol import Request
+from tailrace.sampling import distribution, penalties
+from tailrace.sampling.constraint import Constraint
+from tailrace.sampling.distribution import Weights
+from tailrace.sampling.penalties import Tokens
+from tailrace.text.vocabulary import Vocabulary
+
+_USUAL_BREAKERS = frozenset(b'.,!?<>[](){}"\n\t')
+
+
+class State(NamedTuple):
+    """All that a draw depends on besides the tokens before it."""
+
+    mirostat_mu: float
+    mean_probability: float
+
+
+class Sampler:
+    def __init__(
+        self, request: Request, choice: int, vocabulary: Vocabulary, backend: Backend
+    ) -> None:
+        self._request, self._choice, self._vocabulary = request, choice, vocabulary
+        self._settings = settings = request.settings
+        self._native = backend.sampler
+        self.state = State(2 * settings.mirostat_tau, settings.adaptive_target)
+        self.constraint: Constraint | None = None
+        self._history = np.array(request.prompt, np.int32)  # With room to spare after `_length`.
+        self._length = len(request.prompt)
+
+        self.stop_tokens = frozenset(settings.stop_token_ids) | (
+            frozenset() if settings.ignore_eos else vocabulary.eos
+        )
+        banned = [*settings.banned_tokens, *(vocabulary.eos if settings.ban_eos_token else ())]
+        self._banned = np.array(banned, np.int32)
+        self._allowed = np.array(settings.allowed_tokens, np.int32)
+        self._biased = np.array(list(settings.logit_bias), np.int32)
+        self._biases = np.array(list(settings.logit_bias.values()), np.float32)
+
+        self._late_temperature = settings.temperature_last and settings.temperature != 1
+        self._xtc = settings.xtc_probability > 0 and settings.xtc_threshold <= 0.5
+        self._reshapes = settings.temperature > 0 and bool(
+            settings.top_a
+            or 0 < settings.tfs < 1
+            or 0 < settings.typical < 1
+            or settings.mirostat_mode
+            or self._late_temperature
+            or settings.max_temp > settings.min_temp
+            or self._xtc
+            or settings.adaptive_target < 1
+            or settings.skew
+        )
+
+    def push(self, token: int) -> None:
+        if self._length == len(self._history):
+            self._history = np.resize(self._history, 2 * self._length)
+        self._history[self._length] = token
+        self._length += 1
+        if self.constraint and token not in self.stop_tokens:
+            self.constraint.push(token)
+
+    def pop(self, count: int) -> None:
+        self._length -= count
+        if self.constraint:
+            self.constraint.pop(count)
+
+    def draw(self, logits: Floats, excluded: Collection[int] = ()) -> int:
+        """Overwrites `logits`."""
+        self.adjust(logits, excluded)
+        key = self._key(0)
+        if not self._reshapes:
+            return self._draw_truncated(logits, key)
+        settings = self._settings
+        tokens, p = self.distribution(logits)
+        weights = p
+        if settings.adaptive_target < 1:
+            aim = min(1, max(0, 2 * settings.adaptive_target - self.state.mean_probability))
+            weights = distribution.adaptive(p, aim)
+        cumulative = np.cumsum(weights)
+        uniform = ((key >> 11) / (1 << 53)) ** math.exp(-settings.skew)
+        index = min(int(np.searchsorted(cumulative, uniform * cumulative[-1], "right")), len(p) - 1)
+        mu, mean = self.state
+        self.state = State(
+            mu + settings.mirostat_eta * (settings.mirostat_tau + math.log2(p[index])),
+            mean + (1 - settings.adaptive_decay) * (float(p[index]) - mean),
+        )
+        return int(tokens[index])
+
+    def guess(self, logits: Floats, ahead: int) -> tuple[int, float]:
+        """What a draft's logits give with the luck of the draw `ahead` tokens on, and its p."""
+        token = self._draw_truncated(logits, self._key(ahead))
+        _, weights = self._native.survivors(logits, 1.0, 8, 1.0, 0.0)
+        return token, math.exp(logits[token] - logits.max()) / float(weights.sum())
+
+    def adjust(self, logits: Floats, excluded: Collection[int] = ()) -> None:
+        """Everything that comes before the softmax."""
+        settings, history = self._settings, self._history[: self._length]
+        output = history[len(self._request.prompt) :]
+        if settings.repetition_penalty != 1:
+            penalties.penalise_repetition(logits, history, settings)
+        if settings.presence_penalty or settings.frequency_penalty:
+            penalties.penalise_output(logits, output, settings)
+        if len(self._biased):
+            logits[self._biased] += self._biases
+        if len(self._banned):
+            logits[self._banned] = -np.inf
+        if excluded:
+            logits[list(excluded)] = -np.inf
+        if len(output) < settings.min_tokens:
+            logits[list(self.stop_tokens)] = -np.inf
+        if len(self._allowed):
+            _keep_only(logits, self._allowed)
+        if settings.dry_multiplier > 0:
+            penalties.penalise_runs(logits, history, settings, self._breaks_run)
+        if self.constraint:
+            self.constraint.mask(logits)
+        if self._request.first_tokens and not len(output):
+            _keep_only(logits, np.array(self._request.first_tokens, np.int32))
+        if settings.smoothing_factor and np.isfinite(peak := logits.max()):
+            with np.errstate(over="ignore"):
+                logits[:] = -np.float32(settings.smoothing_factor) * (logits - peak) ** 2
+
+    def distribution(self, logits: Floats) -> tuple[Tokens, Weights]:
+        """The tokens that survive every cut, likeliest first, and their probabilities."""
+        settings = self._settings
+        temperature = 1.0 if settings.temperature_last else settings.temperature
+        min_p = 0.0 if settings.top_a else settings.min_p  # top_a must see the mass that it cuts.
+        tokens, rough = self._native.survivors(
+            logits, temperature, max(0, settings.top_k), settings.top_p, min_p
+        )
+        tokens, p = _ranked(tokens, rough.astype(np.float64))
+        for stage in self._stages():
+            tokens, p = _ranked(tokens, stage(tokens, p))
+        return tokens, p
+
+    def _stages(self) -> Iterator[Callable[[Tokens, Weights], Weights]]:
+        s = self._settings
+        if s.top_a:
+            yield lambda _, p: distribution.at_least(p, max(s.top_a * p[0], s.min_p) * p[0])
+        if 0 < s.tfs < 1:
+            yield lambda _, p: distribution.tail_free(p, s.tfs)
+        if 0 < s.typical < 1:
+            yield lambda _, p: distribution.typical(p, s.typical)
+        if s.mirostat_mode:
+            yield lambda _, p: distribution.at_least(p, 2 ** -max(0, self.state.mirostat_mu))
+        if s.max_temp > s.min_temp:
+            yield lambda _, p: distribution.dynamic_temperature(
+                p, s.min_temp, s.max_temp, s.temp_exponent
+            )
+        elif self._late_temperature:
+            yield lambda _, p: distribution.tempered(p, s.temperature)
+        if self._xtc:
+            yield self._exclude_top_choices
+
+    def _exclude_top_choices(self, tokens: Tokens, p: Weights) -> Weights:
+        top = np.flatnonzero(p >= self._settings.xtc_threshold)
+        top = top[~np.isin(tokens[top], self._vocabulary.structural)]
+        return distribution.exclude_top_choices(p, top, self._settings.xtc_probability)
+
+    def _breaks_run(self, token: int) -> bool:
+        if self._request.dry_breakers:
+            return token in self._request.dry_breakers
+        vocabulary = self._vocabulary
+        return token in vocabulary.special or not _USUAL_BREAKERS.isdisjoint(
+            vocabulary.bytes_of(token)
+        )
+
+    def _draw_truncated(self, logits: Floats, key: int) -> int:
+        s = self._settings
+        return self._native.sample(logits, s.temperature, max(0, s.top_k), s.top_p, s.min_p, key)
+
+    def _key(self, ahead: int) -> int:
+        """Randomness is a function of the seed, the choice and the position, and nothing else."""
+        position = self._length - len(self._request.prompt) + ahead
+        data = struct.pack("<qqq", self._settings.seed, self._choice, position)
+        return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+
+
+def _ranked(tokens: Tokens, weights: Weights) -> tuple[Tokens, Weights]:
+    p = weights / weights.sum()
+    order = np.argsort(-p, kind="stable")[: np.count_nonzero(p)]
+    return tokens[order], p[order]
+
+
+def _keep_only(logits: Floats, tokens: Tokens) -> None:
+    kept = logits[tokens]
+    logits.fill(-np.inf)
+    logits[tokens] = kept

@@ -1,0 +1,1 @@
+"""Decides what each step computes. No I/O, clock or tensors."""

@@ -1,0 +1,209 @@
+"""Admission, pre-emption, and the plan for a step.
+
+There are no prefill and decode phases: each sequence has computed some of its tokens, and one
+budget of time is shared out. Everything here costs in proportion to the batch.
+"""
+
+import bisect
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tailrace.core.options import MAX_STEP_TOKENS, pages_for, reusable_pages
+from tailrace.core.outputs import JobState
+from tailrace.core.runs import Run
+from tailrace.scheduler.cost import CostModel, attention_work
+from tailrace.scheduler.pages import PagePool, Sequence
+from tailrace.scheduler.waiting import Job, WaitingJobs
+
+STEP_SECONDS = 0.15
+LONE_STEP_SECONDS = 1.0  # For a prompt that nobody waits behind. An arrival interrupts it.
+LEAST_CHUNK = 6
+MOST_SCORED = 48  # Each scored token takes a row of logits.
+OLDEST_EVERY = 4  # Short prompts go first, except in one step out of this many.
+
+
+class Entry(NamedTuple):
+    job: Job
+    sequence: Sequence
+    run: Run
+
+
+@dataclass(slots=True)
+class Plan:
+    entries: list[Entry] = field(default_factory=list)
+    tokens: int = 0
+    work: float = 0.0
+    budget: float = STEP_SECONDS
+    interruptible: bool = False
+
+
+class Scheduler:
+    def __init__(self, pages: int, max_batch: int, cost: CostModel) -> None:
+        self.pool = PagePool(pages)
+        self.cost = cost
+        self.active: list[Job] = []  # The last is the first to be pre-empted.
+        self.moved: dict[Job, None] = {}  # Jobs whose state changed. The caller clears it.
+        self._max_batch = max_batch
+        self._waiting = WaitingJobs()
+        self._prefill_steps = 0
+        self._interrupted = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.active or self._waiting)
+
+    def add(self, job: Job) -> None:
+        self._waiting.add(job)
+
+    def remove(self, job: Job) -> None:
+        self._move(job, "parked")
+        self.moved.pop(job, None)
+
+    def park(self, job: Job) -> None:
+        self._move(job, "parked")
+
+    def resume(self, job: Job) -> None:
+        self._move(job, "pending")
+
+    def finish(self, job: Job, sequence: Sequence) -> None:
+        self.pool.release(sequence)
+        job.sequences.remove(sequence)
+
+    def interrupt(self) -> None:
+        """The last plan was given up. The next is short, so that some work is always kept."""
+        self._interrupted = True
+
+    def plan(self) -> Plan:
+        self._admit()
+        plan = Plan()
+        decodes, prefills = self._claim_pages()
+        for job, sequence in decodes:
+            guesses = sequence.guesses[: MAX_STEP_TOKENS // self._max_batch - 1]
+            if not self.pool.grow(sequence, len(sequence.tokens) + len(guesses)):
+                guesses = []
+            self._add(plan, job, sequence, 1, guesses)
+        if decodes:
+            plan.budget = max(STEP_SECONDS, 2 * self.cost.estimate(plan.tokens, plan.work))
+        if prefills:
+            self._add_prefills(plan, prefills)
+        return plan
+
+    def _move(self, job: Job, state: JobState) -> None:
+        if job.state == "active":
+            self.active.remove(job)
+            for sequence in job.sequences:
+                self.pool.release(sequence)
+        elif job.state == "pending":
+            self._waiting.remove(job, served=state == "active")
+        if state == "active":
+            self.active.append(job)
+        elif state == "pending":
+            self._waiting.add(job, first=True)
+        job.state = state
+        self.moved[job] = None
+
+    def _admit(self) -> None:
+        while self._waiting:
+            running = Counter(job.owner for job in self.active for _ in job.sequences)
+            job = self._waiting.head(running)
+            if self.active and not self._has_room(job, running.total()):
+                return
+            self._move(job, "active")
+            for sequence in job.runnable:
+                self.pool.reuse(sequence)
+
+    def _has_room(self, job: Job, running: int) -> bool:
+        if job.alone or self.active[0].alone or running + len(job.sequences) > self._max_batch:
+            return False
+        # A spare page for every sequence keeps a pre-empted job from coming straight back.
+        promised = sum(self._pages_wanted(other) for other in self.active)
+        return promised + self._pages_wanted(job) <= self.pool.available
+
+    def _pages_wanted(self, job: Job) -> int:
+        wanted, families = 0, set()
+        for sequence in job.sequences:
+            have = len(sequence.pages)
+            if sequence.family in families:
+                have = max(have, reusable_pages(sequence.prompt_length))
+            elif job.state != "active":
+                have = self.pool.held_prefix(sequence)
+            families.add(sequence.family)
+            wanted += max(0, pages_for(len(sequence.tokens)) + 1 - have)
+        return wanted
+
+    def _claim_pages(self) -> tuple[list[tuple[Job, Sequence]], list[tuple[Job, Sequence]]]:
+        """The sequences that can run, with pages for all their tokens: decodes, then prefills.
+
+        Older jobs take pages from newer ones and never the reverse, so the oldest always finishes.
+        """
+        ready = []
+        for job in self.active:  # Pre-emption shortens this list from its end.
+            leading = set()
+            for sequence in job.runnable:
+                self.pool.reuse(sequence)
+                if sequence.published < reusable_pages(sequence.prompt_length):
+                    if sequence.family in leading:
+                        continue  # A sibling is computing the pages that they will share.
+                    leading.add(sequence.family)
+                while job.state == "active" and not self.pool.grow(sequence, len(sequence.tokens)):
+                    self._move(self.active[-1], "pending")
+                if job.state != "active":
+                    break
+                ready.append((job, sequence))
+        ready = [(job, sequence) for job, sequence in ready if job.state == "active"]
+        return (
+            [(job, sequence) for job, sequence in ready if sequence.remaining == 1],
+            [(job, sequence) for job, sequence in ready if sequence.remaining > 1],
+        )
+
+    def _add_prefills(self, plan: Plan, prefills: list[tuple[Job, Sequence]]) -> None:
+        self._prefill_steps += 1
+        order = sorted(prefills, key=lambda pair: pair[1].remaining)
+        shortest = order[0]
+        if self._prefill_steps % OLDEST_EVERY == 0:
+            order.remove(prefills[0])
+            order.insert(0, prefills[0])
+
+        lone = not plan.entries and order[0] is shortest and not self._interrupted
+        self._interrupted = False
+        if lone and self._affordable(plan, shortest[1]) < shortest[1].remaining:
+            plan.budget, plan.interruptible, order = LONE_STEP_SECONDS, True, [shortest]
+
+        least, started = LEAST_CHUNK, set()
+        for job, sequence in order:
+            if sequence.published < reusable_pages(len(sequence.tokens)):
+                if (key := sequence.key(sequence.published)) in started:
+                    continue  # Another job computes this very page in this step.
+                started.add(key)
+            count = max(least, self._affordable(plan, sequence))
+            if count < sequence.remaining:  # Kernels work on LEAST_CHUNK tokens at a time.
+                count = max(least, count - (plan.tokens + count) % LEAST_CHUNK)
+            count = min(count, sequence.remaining, MAX_STEP_TOKENS - plan.tokens)
+            if sequence.score_from is not None:
+                count = min(count, max(0, sequence.score_from - sequence.computed) + MOST_SCORED)
+            if count <= 0:
+                return
+            self._add(plan, job, sequence, count, [])
+            least = 0
+
+    def _affordable(self, plan: Plan, sequence: Sequence) -> int:
+        def seconds(count: int) -> float:
+            work = plan.work + attention_work(sequence.computed, count)
+            return self.cost.estimate(plan.tokens + count, work)
+
+        return bisect.bisect_right(range(1, sequence.remaining + 1), plan.budget, key=seconds)
+
+    def _add(
+        self, plan: Plan, job: Job, sequence: Sequence, count: int, guesses: list[int]
+    ) -> None:
+        start, stop = sequence.computed, sequence.computed + count
+        first_output = (
+            len(sequence.tokens) - 1 if sequence.score_from is None else sequence.score_from
+        )
+        outputs = max(0, stop - max(start, first_output)) + len(guesses)
+        run = Run(sequence.tokens[start:stop] + guesses, start, sequence.pages, outputs)
+        sequence.guesses = []
+        plan.entries.append(Entry(job, sequence, run))
+        plan.tokens += len(run.tokens)
+        plan.work += attention_work(start, len(run.tokens))

@@ -1,0 +1,108 @@
+"""The bytes that each token stands for."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tailrace.checkpoints.files import REPAIR, read_text
+from tailrace.checkpoints.text_config import read_text_config
+from tailrace.core.errors import StartupError
+
+
+class _Added(msgspec.Struct):
+    id: int
+    content: str
+    special: bool = False
+
+
+class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]
+
+
+class _File(msgspec.Struct):
+    model: _Model
+    added_tokens: list[_Added] = []
+    decoder: dict[str, Any] | None = None
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards."""
+    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {
+        chr(0x100 + index): byte for index, byte in enumerate(others)
+    }
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+class Vocabulary:
+    """Ids run from 0 to `size`. A model's output layer may have more rows than that."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = path = folder / "tokenizer.json"
+        try:
+            file = msgspec.json.decode(read_text(path), type=_File)
+        except msgspec.DecodeError as error:
+            raise StartupError(f"{path} is not a tokeniser ({error}). {REPAIR}") from None
+        decoder = file.decoder or {}
+        kinds = {step.get("type") for step in decoder.get("decoders", [decoder])}
+        if not kinds & {"ByteLevel", "ByteFallback", "Metaspace", "Replace"}:
+            raise StartupError(
+                f"{path} is neither byte-level BPE nor SentencePiece, as it must be."
+            )
+        self._byte_level = "ByteLevel" in kinds
+
+        vocab = file.model.vocab
+        ids = vocab if isinstance(vocab, dict) else {piece: i for i, (piece, _) in enumerate(vocab)}
+        self._added = {token.id: token.content for token in file.added_tokens}
+        self.size = max([-1, *ids.values(), *self._added]) + 1
+        if not 0 < self.size <= 1 << 20:
+            raise StartupError(f"{path} has {self.size} tokens. {REPAIR}")
+        self._pieces = [""] * self.size
+        for piece, token in ids.items():
+            self._pieces[token] = piece
+        self.special = frozenset(token.id for token in file.added_tokens if token.special)
+
+        self.config = read_text_config(folder)
+        ids |= {content: token for token, content in self._added.items()}
+        self.bos = ids.get(self.config.special_tokens["bos_token"])
+        ends = {*self.config.eos_ids, ids.get(self.config.special_tokens["eos_token"], -1)}
+        self.eos = frozenset(token for token in ends if 0 <= token < self.size)
+
+    def bytes_of(self, token: int) -> bytes:
+        if token in self._added:
+            return self._added[token].encode()
+        piece = self._pieces[token]
+        if self._byte_level:
+            try:
+                return bytes([_BYTE_OF[character] for character in piece])
+            except KeyError:
+                return piece.encode()
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            return bytes([int(piece[3:5], 16)])
+        return piece.replace("▁", " ").encode()
+
+    def decode(self, tokens: list[int]) -> str:
+        return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
+
+    def starting_with(self, prefix: bytes) -> list[int]:
+        return [token for token, data in enumerate(self._all_bytes) if data.startswith(prefix)]
+
+    @functools.cached_property
+    def structural(self) -> list[int]:
+        """Added tokens, and those that hold a newline."""
+        marks = ("\u010a",) if self._byte_level else ("\n", "<0x0A>")
+        lines = [i for mark in marks for i, piece in enumerate(self._pieces) if mark in piece]
+        return [*self._added, *lines]
+
+    @functools.cached_property
+    def _all_bytes(self) -> list[bytes]:
+        return [self.bytes_of(token) for token in range(self.size)]
+
+    def same_tokens(self, other: "Vocabulary") -> bool:
+        return self._pieces == other._pieces
