@@ -1,0 +1,78 @@
+"""A child process and the socket to it, seen from the event loop."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any, Generic, Self
+
+from tailrace.core.framing import Message, Unframer, frame
+
+# Idle library threads spin, and would take cores from the kernels.
+_ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
+
+
+def _spawn(module: str, channel: socket.socket) -> subprocess.Popen[bytes]:
+    # Not multiprocessing, which would run the user's script again. -P keeps their folder's files
+    # from shadowing our imports, and a session of its own keeps the terminal's Ctrl-C away.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, str(channel.fileno())],
+        pass_fds=[channel.fileno()],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+        env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path[1:]))},
+    )
+
+
+class Child(asyncio.Protocol, Generic[Message]):
+    def __init__(self, module: str, answers: Any, on_message: Callable[[Message], None]) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = _spawn(module, theirs)
+        self.pid = self._process.pid
+        self.lost = asyncio.Event()
+        self._unframer = Unframer[Message](answers)
+        self._on_message = on_message
+        self._transport: asyncio.Transport | None = None
+
+    async def connect(self) -> Self:
+        loop = asyncio.get_running_loop()
+        self._transport, _ = await loop.create_unix_connection(lambda: self, sock=self._socket)
+        return self
+
+    def data_received(self, data: bytes) -> None:
+        for message in self._unframer.feed(data):
+            self._on_message(message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.lost.set()
+
+    def send(self, message: object) -> None:
+        if self._transport and not self._transport.is_closing():
+            self._transport.write(frame(message))
+
+    def kill(self) -> None:
+        """No message is delivered after this."""
+        self._process.kill()
+        if self._process.stdin:
+            self._process.stdin.close()
+        if self._transport:
+            self._transport.abort()
+        else:
+            self._socket.close()
+        self.lost.set()
+
+    async def stop(self) -> str:
+        """Kills it if it lives, waits up to five seconds for it to go, and says how it went."""
+        self.kill()
+        for _ in range(1000):
+            if (code := self._process.poll()) is not None:
+                return (
+                    f"exited with code {code}" if code >= 0 else f"died ({signal.strsignal(-code)})"
+                )
+            await asyncio.sleep(0.005)
+        return "is stuck in the kernel"

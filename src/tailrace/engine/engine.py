@@ -1,0 +1,276 @@
+"""The public face of the engine."""
+
+import asyncio
+import functools
+import logging
+import operator
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from tailrace.checkpoints.locate import locate
+from tailrace.core.errors import (
+    EngineUnavailable,
+    GenerationError,
+    InvalidRequest,
+    StartupError,
+    TailraceError,
+)
+from tailrace.core.fields import validated
+from tailrace.core.options import PAGE_TOKENS, Options
+from tailrace.core.outputs import ModelInfo, Snapshot
+from tailrace.core.protocol import Ready, Setup
+from tailrace.core.settings import Settings
+from tailrace.engine import admission
+from tailrace.engine.job import Job, call_soon, is_current
+from tailrace.engine.journal import Journal
+from tailrace.engine.log import log, log_ending, logger
+from tailrace.engine.prompts import Prompt, Prompts, chat_prompt, copied
+from tailrace.engine.record import Record
+from tailrace.engine.supervisor import TICK_SECONDS, Supervisor
+
+Value = TypeVar("Value")
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Engine:
+    """A model in a worker process. docs/reference.md lists the `options` and the `settings`."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._model = os.fspath(model)
+        if isinstance(draft := options.get("draft_model"), os.PathLike):
+            options["draft_model"] = os.fspath(draft)
+        try:
+            self._options = validated(Options, options)
+        except InvalidRequest as error:
+            raise StartupError(str(error)) from None
+        self._journal = Journal(self._options, time.monotonic, log_ending)
+        self._supervisor = Supervisor(self._journal)
+        self._closed: str | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._life: asyncio.Task[None] | None = None
+        self._loaded: tuple[Prompts, Ready] | None = None
+        self._preparing: set[asyncio.Task[None]] = set()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def start(self) -> None:
+        """Downloads the model if need be, and loads it. Raises StartupError."""
+        if self._life or self._closed:
+            raise EngineUnavailable("An engine starts once. Make a new one.")
+        self._loop = asyncio.get_running_loop()
+        loaded = self._loop.create_future()
+        self._life = asyncio.create_task(self._live(loaded))
+        try:
+            await asyncio.wait([self._life, loaded], return_when=asyncio.FIRST_COMPLETED)
+        except BaseException:
+            await self.close()
+            raise
+        if not loaded.done():
+            await self.wait_closed()
+            raise EngineUnavailable("The engine was closed while it started.")
+
+    async def close(self, drain: float = 0.0) -> None:
+        """Refuses new jobs, gives running ones `drain` seconds, and ends the rest with an error."""
+        self._closed = self._closed or "the engine is shutting down"
+        if self._life is None:
+            return
+        try:
+            deadline = time.monotonic() + drain
+            while self._journal.live and time.monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(TICK_SECONDS / 5)
+        finally:
+            if not self._life.cancelling():
+                self._life.cancel()
+        await asyncio.wait([self._life])
+        if not self._life.cancelled():
+            self._life.exception()  # Jobs and `wait_closed` report it.
+
+    async def wait_closed(self) -> None:
+        """Returns once the engine is closed. Raises if it ended by giving up on its worker."""
+        if self._life is None:
+            raise EngineUnavailable("The engine has not been started.")
+        await asyncio.wait([self._life])
+        if not self._life.cancelled():
+            self._life.result()
+
+    def generate(
+        self, prompt: str | Iterable[int], *, request_id: str = "", owner: str = "", **settings: Any
+    ) -> Job:
+        """Continues text or token ids. Owners get fair shares; `request_id` is a label for logs."""
+        if not isinstance(prompt, str):
+            try:
+                prompt = [operator.index(token) for token in prompt]
+            except TypeError:
+                raise InvalidRequest("it must be a string or token ids", "prompt") from None
+        return self._submit(copied(prompt, str | list[int], "prompt"), request_id, owner, settings)
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Messages | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        request_id: str = "",
+        owner: str = "",
+        **settings: Any,
+    ) -> Job:
+        """Replies to messages, rendered by the model's chat template."""
+        chat = chat_prompt(
+            messages, tools, chat_template_kwargs, add_generation_prompt, continue_final_message
+        )
+        return self._submit(chat, request_id, owner, settings)
+
+    async def tokenize(self, prompt: str | Messages, **chat_arguments: Any) -> list[int]:
+        """The tokens that `generate` or `chat` would read, even if too many for the context."""
+        prompts, _ = self._open_parts()
+        if isinstance(prompt, str) and not chat_arguments:
+            return await prompts.count(copied(prompt, str, "prompt"), "prompt")
+        return await prompts.count(chat_prompt(prompt, **chat_arguments), "messages")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        prompts, _ = self._parts()
+        prompts.check_ids([token_id], "token_id")
+        return prompts.vocabulary.bytes_of(token_id)
+
+    def cancel(self, job_id: str, by: str = "the caller") -> None:
+        """Cancels the job with this id, if it is still running. Safe from any thread."""
+        for record in list(self._journal.live.values()):
+            if record.id == job_id and self._loop:
+                call_soon(self._loop, functools.partial(self._journal.cancel, record, by))
+
+    def snapshot(self) -> Snapshot:
+        now = self._journal.clock()
+        jobs = [record.info(now) for record in list(self._journal.live.values())]
+        return Snapshot(
+            pending=[job for job in jobs if job.state == "pending"],
+            active=[job for job in jobs if job.state == "active"],
+            parked=[job for job in jobs if job.state == "parked"],
+            pages_in_use=self._journal.pages_in_use,
+            pages_total=self._loaded[1].pages if self._loaded else 0,
+            worker_pid=self._supervisor.pid,
+            worker_restarts=self._supervisor.restarts,
+            problem=self._closed or self._supervisor.problem,
+        )
+
+    @functools.cached_property
+    def info(self) -> ModelInfo:
+        prompts, ready = self._parts()
+        templates = prompts.vocabulary.config.templates
+        return ModelInfo(
+            name=Path(self._model).resolve().name if Path(self._model).is_dir() else self._model,
+            context=ready.context,
+            weights=ready.weights,
+            weight_bytes=ready.weight_bytes,
+            cache_mode=ready.cache_mode,
+            cache_tokens=ready.pages * PAGE_TOKENS,
+            cache_bytes=ready.pages * ready.page_bytes,
+            threads=ready.threads,
+            instruction_set=ready.instruction_set,
+            unread_timeout=self._options.unread_timeout,
+            chat_template=templates.get("tool_use") or templates.get("default", ""),
+        )
+
+    def _parts(self) -> tuple[Prompts, Ready]:
+        if self._loaded is None:
+            state = self._closed or ("the model is loading" if self._life else "use `async with`")
+            raise EngineUnavailable(f"The engine is not running: {state}.")
+        return self._loaded
+
+    def _open_parts(self) -> tuple[Prompts, Ready]:
+        if self._closed:
+            raise EngineUnavailable(f"No request is taken: {self._closed}.")
+        parts = self._parts()
+        if not (self._loop and is_current(self._loop)):
+            raise RuntimeError("Call the engine on the loop it started on, or use BlockingEngine.")
+        return parts
+
+    def _submit(self, prompt: Prompt, request_id: str, owner: str, given: dict[str, Any]) -> Job:
+        prompts, _ = self._open_parts()
+        given = {name: value for name, value in given.items() if value is not None}
+        for name in ("stop", "banned_strings"):
+            if isinstance(given.get(name), str):
+                given[name] = [given[name]]
+        settings = validated(Settings, prompts.vocabulary.config.defaults | given)
+        admission.check_settings(settings, prompts, self._options.max_batch)
+        labels = copied(request_id, str, "request_id")[:128], copied(owner, str, "owner")
+        record = self._journal.open(settings, *labels)
+        task = asyncio.create_task(self._prepare(record, prompt, settings))
+        self._preparing.add(task)
+        task.add_done_callback(self._preparing.discard)
+        record.listeners.append(lambda: record.ending and task.cancel())
+        self._supervisor.wake()
+        return Job(record, self._journal, asyncio.get_running_loop())
+
+    async def _prepare(self, record: Record, prompt: Prompt, settings: Settings) -> None:
+        try:
+            request = await admission.prepare(prompt, settings, record.owner, *self._parts())
+        except TailraceError as error:
+            self._journal.end(record, "error", error)
+        except Exception as error:
+            logger.exception("a request could not be prepared")
+            self._journal.end(record, "error", GenerationError(f"The job failed: {error!r}."))
+        else:
+            self._journal.admit(record, request)
+
+    async def _live(self, loaded: asyncio.Future[None]) -> None:
+        """The engine's whole life. However it ends, so does every job and every child process."""
+        try:
+            setup = await _in_daemon_thread(self._locate)
+            reading = asyncio.ensure_future(_in_daemon_thread(lambda: Prompts(Path(setup.folder))))
+            try:
+                ready = await self._supervisor.launch(setup)
+                self._loaded = await reading, ready
+            finally:
+                reading.cancel()
+                await asyncio.gather(reading, return_exceptions=True)
+            for warning in ready.warnings:
+                log(logging.WARNING, warning)
+            self._supervisor.connect()
+            loaded.set_result(None)
+            await self._supervisor.run(setup, ready)
+        except Exception as error:
+            self._closed = str(error).rstrip(".")
+            raise
+        finally:
+            self._closed = reason = self._closed or "its event loop is shutting down"
+            try:
+                await self._supervisor.stop()
+            finally:
+                self._journal.end_all(lambda: EngineUnavailable(f"The job was ended: {reason}."))
+                if self._loaded:
+                    await self._loaded[0].close()
+
+    def _locate(self) -> Setup:
+        folder, options = locate(self._model), self._options
+        if options.draft_model:
+            options = msgspec.structs.replace(options, draft_model=str(locate(options.draft_model)))
+        return Setup(str(folder), options, restarted=False)
+
+
+async def _in_daemon_thread(work: Callable[[], Value]) -> Value:
+    """Unlike `asyncio.to_thread`, a download that is under way does not hold up the exit."""
+    outcome: Future[Value] = Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)

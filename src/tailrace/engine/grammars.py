@@ -1,0 +1,41 @@
+"""Compiles each grammar once, however many requests carry it."""
+
+import asyncio
+from collections import OrderedDict
+from pathlib import Path
+
+import msgspec
+
+from tailrace.core.errors import InvalidRequest
+from tailrace.engine.sandboxes import Sandboxes
+from tailrace.text.tasks import Compile
+
+_MOST_BYTES = 1 << 20
+_REMEMBERED = 16
+
+
+class GrammarCompiler:
+    def __init__(self, folder: Path) -> None:
+        self.sandboxes = Sandboxes()  # Its own, so that no chat waits behind a grammar.
+        self._folder = str(folder)
+        self._known: OrderedDict[bytes, str] = OrderedDict()
+        self._in_hand: dict[bytes, asyncio.Event] = {}
+
+    async def compile(self, kind: str, source: object) -> str:
+        key = msgspec.msgpack.encode((kind, source))
+        if len(key) > _MOST_BYTES:
+            raise InvalidRequest(f"it is over {_MOST_BYTES} bytes", kind)
+        while key in self._in_hand:
+            await self._in_hand[key].wait()
+        if key not in self._known:
+            self._in_hand[key] = asyncio.Event()
+            try:
+                self._known[key] = await self.sandboxes.run(
+                    Compile(self._folder, kind, source), kind
+                )
+            finally:
+                self._in_hand.pop(key).set()
+        self._known.move_to_end(key)
+        if len(self._known) > _REMEMBERED:
+            self._known.popitem(last=False)
+        return self._known[key]

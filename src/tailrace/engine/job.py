@@ -1,0 +1,145 @@
+"""The handle that a caller holds. The engine never holds it, so dropping it ends the job."""
+
+import asyncio
+import contextlib
+import functools
+import weakref
+from collections.abc import AsyncIterator, Callable, Generator
+from typing import Any, Self
+
+from tailrace.core.outputs import Delta, Result
+from tailrace.engine.journal import Journal
+from tailrace.engine.record import Record
+
+
+def call_soon(loop: asyncio.AbstractEventLoop, action: Callable[[], object]) -> None:
+    """From any thread, or from a finaliser that has interrupted the loop's own."""
+    with contextlib.suppress(RuntimeError):  # A closed loop has ended every job already.
+        loop.call_soon_threadsafe(action)
+
+
+def is_current(loop: asyncio.AbstractEventLoop) -> bool:
+    try:
+        return asyncio.get_running_loop() is loop
+    except RuntimeError:
+        return False
+
+
+class Job:
+    """One request. Read it with `async for`, or `await` it for the whole result.
+
+    Leaving the loop, cancelling the task that waits, or dropping the job cancels it. Entering it
+    with `async with` waits until its prompt is accepted, and leaving the block cancels it.
+    """
+
+    def __init__(self, record: Record, journal: Journal, loop: asyncio.AbstractEventLoop) -> None:
+        self._record, self._journal, self._loop = record, journal, loop
+        dropped = functools.partial(journal.abandon, record.number, "being dropped")
+        weakref.finalize(self, call_soon, loop, dropped).atexit = False
+
+    @property
+    def id(self) -> str:
+        return self._record.id
+
+    def partial(self) -> Result:
+        """What there is so far. It is all still here after a cancel, a timeout or an error."""
+        return self._record.result(self._journal.clock())
+
+    def cancel(self, by: str = "the caller") -> None:
+        """Ends the job, from any thread, without waiting. Its reader gets `tailrace.Cancelled`."""
+        self._on_loop(functools.partial(self._journal.cancel, self._record, by))
+
+    def abort(self, error: BaseException | type[BaseException]) -> None:
+        """Like `cancel`, but the reader gets `error`."""
+        instance = error() if isinstance(error, type) else error
+        if not isinstance(instance, BaseException):
+            raise TypeError(f"abort takes an exception or its class, not {error!r}")
+        if isinstance(instance, StopIteration | StopAsyncIteration):
+            raise TypeError(f"{type(instance).__name__} would end the reader's loop silently")
+        self._on_loop(functools.partial(self._journal.cancel, self._record, "abort", instance))
+
+    def __aiter__(self) -> AsyncIterator[Delta]:
+        return _Reader(self)
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        return self._whole().__await__()
+
+    async def __aenter__(self) -> Self:
+        record = self._record
+        await self._until(lambda: record.request is not None)
+        if record.request is None:
+            self._finish()
+        record.holders += 1
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._record.holders -= 1
+        self._journal.leave(self._record, "leaving its block")
+
+    def _on_loop(self, action: Callable[[], None]) -> None:
+        if is_current(self._loop):
+            action()
+        else:
+            call_soon(self._loop, action)
+
+    async def _whole(self) -> Result:
+        record = self._record
+        record.awaiters += 1
+        try:
+            self._journal.acknowledge(record)
+            await self._until(lambda: False)
+        finally:
+            record.awaiters -= 1
+        if record.ending and record.ending.error is None:
+            record.delivered = record.generated
+        self._finish()
+        return self.partial()
+
+    async def _next(self) -> Delta:
+        record = self._record
+        await self._until(lambda: bool(record.unread))
+        if delta := self._journal.take(record):
+            return delta
+        self._finish()
+        raise StopAsyncIteration
+
+    async def _until(self, ready: Callable[[], bool]) -> None:
+        """Waits for `ready` or the ending. If the wait is interrupted, the job is cancelled."""
+        record = self._record
+        if not (record.ending or is_current(self._loop)):
+            raise RuntimeError("A job must be read on the event loop that its engine started on.")
+        try:
+            while not (record.ending or ready()):
+                changed = asyncio.Event()
+                record.listeners.append(changed.set)
+                await changed.wait()
+        except BaseException:
+            self._on_loop(
+                functools.partial(self._journal.leave, record, "its task being cancelled")
+            )
+            raise
+
+    def _finish(self) -> None:
+        """The reader has reached the ending."""
+        self._journal.leave(self._record, "")
+        if self._record.ending and self._record.ending.error is not None:
+            raise self._record.ending.error
+
+
+class _Reader:
+    """Apart from the job, so that `break` finalises it even while the job is still referenced."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        left = functools.partial(job._journal.abandon, job._record.number, "leaving its loop")
+        self._leave = weakref.finalize(self, call_soon, job._loop, left)
+        self._leave.atexit = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        return await self._job._next()
+
+    async def aclose(self) -> None:
+        self._leave()

@@ -1,0 +1,252 @@
+"""The life of every job, as a state machine with no I/O. It holds enough to rebuild a worker.
+
+opened -> admitted -> ended -> released by the worker -> done with by the reader -> settled
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+
+from tailrace.core.errors import Cancelled, GenerationError, QueueFull, Timeout
+from tailrace.core.options import UNREAD_TOKENS, Options
+from tailrace.core.outputs import Delta, FinishReason
+from tailrace.core.protocol import Cancel, Command, Output, Read, Report, Request, Status, Submit
+from tailrace.core.settings import Settings
+from tailrace.engine.record import Ending, Record, Transcript
+
+_ACKNOWLEDGE_TOKENS = UNREAD_TOKENS // 4
+_CRASHES_TO_ISOLATE = 2
+_CRASHES_TO_BLAME = _CRASHES_TO_ISOLATE + 2
+
+
+class Journal:
+    def __init__(
+        self,
+        options: Options,
+        clock: Callable[[], float],
+        on_settled: Callable[[Record, float], None],
+    ) -> None:
+        self.live: dict[int, Record] = {}  # Not yet both ended and released.
+        self.pages_in_use = 0
+        self.clock = clock
+        self._options, self._on_settled = options, on_settled
+        self._settling: dict[int, Record] = {}
+        self._owners: Counter[str] = Counter()
+        self._numbers = itertools.count(1)
+        self._send: Callable[[Command], None] | None = None
+
+    @property
+    def empty(self) -> bool:
+        return not (self.live or self._settling)
+
+    @property
+    def expects_progress(self) -> bool:
+        return any(
+            record.in_worker and (record.ending or not self._waits_for_reader(record))
+            for record in self.live.values()
+        )
+
+    # What the caller does.
+
+    def open(self, settings: Settings, request_id: str, owner: str) -> Record:
+        limit = self._options.max_batch + self._options.max_queue
+        # One owner's flood must not shut the others out: they keep their share, up to twice over.
+        share = limit // len(self._owners.keys() | {owner}) if len(self.live) >= limit else limit
+        if self._owners[owner] >= max(1, share) or len(self.live) >= 2 * limit:
+            raise QueueFull(f"The queue is full, with {len(self.live)} jobs. Try again shortly.")
+        record = Record(next(self._numbers), request_id, owner, self.clock(), settings.timeout)
+        record.transcripts = [Transcript() for _ in range(settings.n)]
+        self.live[record.number] = record
+        self._owners[owner] += 1
+        return record
+
+    def admit(self, record: Record, request: Request) -> None:
+        if not record.ending:
+            record.request = request
+            self._submit(record)
+            record.notify()
+
+    def end(
+        self, record: Record, reason: FinishReason, error: BaseException | None = None, by: str = ""
+    ) -> None:
+        """The only place where a job ends. The first call decides, and no call waits."""
+        if record.ending:
+            return
+        record.ending = Ending(reason, error, by, record.state, self.clock())
+        record.reader_done |= error is not None  # The log need not wait for it to be read.
+        if not record.in_worker:
+            self._release(record)
+        elif error is not None and self._send:
+            self._send(Cancel(record.number))
+        record.notify()
+
+    def cancel(self, record: Record, by: str, error: BaseException | None = None) -> None:
+        if error is None:
+            error = Cancelled(f"The job was cancelled by {by}.")
+        self.end(record, "cancelled", error, by)
+
+    def end_all(self, error: Callable[[], Exception]) -> None:
+        """For when there will be no more workers. Every job is settled."""
+        self.disconnect()
+        for record in list(self.live.values()):
+            self.end(record, "error", error())
+        for record in list(self._settling.values()):
+            self._settle(record)
+
+    # What the reader does.
+
+    def take(self, record: Record) -> Delta | None:
+        if not record.unread:
+            return None
+        index = next(iter(record.unread))
+        del record.unread[index]
+        delta = record.transcripts[index].take(index)
+        record.delivered = min(record.generated, record.delivered + len(delta.token_ids))
+        self.acknowledge(record)
+        return delta
+
+    def acknowledge(self, record: Record) -> None:
+        """Lets the worker run further ahead, if the reader has moved on."""
+        record.last_read = self.clock()
+        read = record.generated if record.awaiters else record.delivered
+        if read - record.acknowledged >= _ACKNOWLEDGE_TOKENS:
+            record.acknowledged = read
+            if record.in_worker and self._send and not record.ending:
+                self._send(Read(record.number, read))
+
+    def leave(self, record: Record, by: str) -> None:
+        """The reader wants no more. A job that is still running is cancelled."""
+        record.reader_done = True
+        if not record.ending:
+            self.cancel(record, by)
+        self._settle_if_done(record)
+
+    def abandon(self, number: int, by: str) -> None:
+        """`leave`, for finalisers. They must not hold a record: its error's traceback holds the
+        job, which would then never be finalised."""
+        if record := self.live.get(number) or self._settling.get(number):
+            self.leave(record, by)
+
+    # What the worker does.
+
+    def connect(self, send: Callable[[Command], None]) -> None:
+        self._send = send
+        for record in self.live.values():
+            self._submit(record)
+
+    def apply(self, report: Report) -> None:
+        now = self.clock()
+        self.pages_in_use = report.pages_in_use
+        for status in report.statuses:
+            self._apply_status(status, now)
+        for number, scores in report.scores:
+            self.live[number].prompt_logprobs += scores
+        for output in report.outputs:
+            self._apply_output(output, now)
+        for number, message in report.failures:
+            self.end(self.live[number], "error", GenerationError(f"The job failed: {message}."))
+        for number in report.released:
+            # A job that ends by itself as it is cancelled is released twice.
+            if record := self.live.get(number):
+                self._release(record)
+
+    def blame_crash(self) -> bool:
+        """Counts a crash against the jobs that were running. Returns whether one failed for it."""
+        self._send, blamed = None, False
+        for record in list(self.live.values()):
+            if record.state != "active" or record.ending:
+                continue
+            again = record.crash_position == record.generated
+            record.crash_position = record.generated
+            record.crashes = record.crashes + 1 if again else 1
+            if record.crashes >= _CRASHES_TO_BLAME:
+                message = "The job crashed the worker twice at one place, while it ran alone."
+                self.end(record, "error", GenerationError(message))
+                blamed = True
+        return blamed
+
+    def disconnect(self) -> None:
+        """The worker is dead, and so holds nothing."""
+        self._send, self.pages_in_use = None, 0
+        for record in list(self.live.values()):
+            record.in_worker, record.state, record.pages = False, "pending", 0
+            if record.ending:
+                self._release(record)
+
+    # What time does.
+
+    def expire(self) -> None:
+        now, options = self.clock(), self._options
+        for record in list(self.live.values()):
+            if record.timeout and now - record.created > record.timeout:
+                problem = f"it passed its deadline of {record.timeout:g} s"
+            elif record.started is None and now - record.created > options.queue_timeout:
+                problem = f"it waited in the queue for {options.queue_timeout:g} s"
+            elif self._waits_for_reader(record) and now - record.last_read > options.unread_timeout:
+                problem = f"its output went unread for {options.unread_timeout:g} s"
+            else:
+                continue
+            self.end(record, "timeout", Timeout(f"The job timed out: {problem}."))
+        for record in list(self._settling.values()):
+            if record.ending and now - record.ending.time > options.unread_timeout:
+                self._settle(record)
+
+    def _waits_for_reader(self, record: Record) -> bool:
+        return record.state == "parked" and record.generated - record.acknowledged >= UNREAD_TOKENS
+
+    def _submit(self, record: Record) -> None:
+        if self._send is None or record.request is None:
+            return
+        record.in_worker = True
+        suspect = (
+            record.crash_position == record.generated and record.crashes >= _CRASHES_TO_ISOLATE
+        )
+        committed = [transcript.committed() for transcript in record.transcripts]
+        scored = len(record.prompt_logprobs)
+        self._send(
+            Submit(record.number, record.request, committed, record.acknowledged, scored, suspect)
+        )
+
+    def _apply_status(self, status: Status, now: float) -> None:
+        record = self.live[status.job]
+        record.state, record.pages = status.state, status.pages
+        if record.first_token is None:
+            record.cached_tokens = status.cached_tokens
+        if status.state == "parked":
+            record.last_read = now
+        if record.started is None:
+            record.started = now
+
+    def _apply_output(self, output: Output, now: float) -> None:
+        record = self.live[output.job]
+        record.generated += len(output.tokens)
+        if record.ending:
+            return  # Nothing follows the ending.
+        record.transcripts[output.choice].append(output)
+        record.unread[output.choice] = None
+        if record.last_token is None:
+            record.first_token = now
+        else:
+            record.longest_gap = max(record.longest_gap, now - record.last_token)
+        record.last_token = now
+        if record.awaiters:
+            self.acknowledge(record)
+        if output.ending and all(transcript.finish_reason for transcript in record.transcripts):
+            self.end(record, record.transcripts[0].finish_reason or output.ending)
+        record.notify()
+
+    def _release(self, record: Record) -> None:
+        record.in_worker, record.pages = False, 0
+        self._settling[record.number] = self.live.pop(record.number)
+        self._owners[record.owner] -= 1
+        if not self._owners[record.owner]:
+            del self._owners[record.owner]
+        self._settle_if_done(record)
+
+    def _settle_if_done(self, record: Record) -> None:
+        if record.number in self._settling and record.reader_done and not record.holders:
+            self._settle(record)
+
+    def _settle(self, record: Record) -> None:
+        del self._settling[record.number]
+        self._on_settled(record, self.clock())

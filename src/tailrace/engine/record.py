@@ -1,0 +1,158 @@
+"""All that the engine knows of one job."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tailrace.core.outputs import (
+    Choice,
+    Delta,
+    FinishReason,
+    JobInfo,
+    JobState,
+    Logprob,
+    Result,
+    Timings,
+    Usage,
+)
+from tailrace.core.protocol import Committed, Output, Request
+
+
+@dataclass(slots=True)
+class Transcript:
+    """One choice's output, and how far the reader has come in it."""
+
+    tokens: list[int] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    sampler_state: tuple[float, ...] = ()
+    finish_reason: FinishReason | None = None
+    stopped_by: str | int | None = None
+    tokens_taken: int = 0
+    pieces_taken: int = 0
+
+    def append(self, output: Output) -> None:
+        self.tokens += output.tokens
+        self.pieces.append(output.text)
+        self.logprobs += output.logprobs
+        self.sampler_state = output.sampler_state
+        self.finish_reason, self.stopped_by = output.ending, output.stopped_by
+
+    def take(self, index: int) -> Delta:
+        delta = Delta(
+            index=index,
+            text="".join(self.pieces[self.pieces_taken :]),
+            token_ids=self.tokens[self.tokens_taken :],
+            logprobs=self.logprobs[self.tokens_taken :],
+            finish_reason=self.finish_reason,
+        )
+        self.tokens_taken, self.pieces_taken = len(self.tokens), len(self.pieces)
+        return delta
+
+    def committed(self) -> Committed:
+        return Committed(self.tokens, self.sampler_state, self.finish_reason is not None)
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    reason: FinishReason
+    error: BaseException | None  # What the reader gets, after every output.
+    by: str  # Who cancelled.
+    state: JobState
+    time: float
+
+
+@dataclass(eq=False, slots=True)
+class Record:
+    number: int
+    request_id: str
+    owner: str
+    created: float
+    timeout: float
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    request: Request | None = None  # None while it is being prepared.
+    transcripts: list[Transcript] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    ending: Ending | None = None
+
+    # The worker's side.
+    in_worker: bool = False
+    state: JobState = "pending"
+    pages: int = 0
+    cached_tokens: int = 0
+    generated: int = 0
+    crash_position: int = -1
+    crashes: int = 0  # In a row, at that position.
+
+    # The reader's side.
+    unread: dict[int, None] = field(default_factory=dict)  # Choices with news, oldest first.
+    listeners: list[Callable[[], object]] = field(default_factory=list)  # Each is called once.
+    awaiters: int = 0  # Readers who want the whole result, and so never fall behind.
+    holders: int = 0  # Open `async with` blocks.
+    acknowledged: int = 0
+    delivered: int = 0
+    reader_done: bool = False
+
+    started: float | None = None
+    first_token: float | None = None
+    last_token: float | None = None
+    last_read: float = 0.0
+    longest_gap: float = 0.0
+
+    def notify(self) -> None:
+        listeners, self.listeners = self.listeners, []
+        for listener in listeners:
+            listener()
+
+    def usage(self) -> Usage:
+        # A healed token stands in for the last of the prompt.
+        healed = int(bool(self.request and self.request.healed_bytes))
+        return Usage(
+            prompt_tokens=len(self.request.prompt) + healed if self.request else 0,
+            cached_tokens=self.cached_tokens,
+            completion_tokens=sum(max(0, len(each.tokens) - healed) for each in self.transcripts),
+        )
+
+    def timings(self, now: float) -> Timings:
+        end = self.ending.time if self.ending else now
+        started = end if self.started is None else self.started
+        first = end if self.first_token is None else self.first_token
+        return Timings(
+            queue=started - self.created,
+            prefill=first - started,
+            decode=end - first,
+            longest_gap=self.longest_gap,
+        )
+
+    def result(self, now: float) -> Result:
+        reason = self.ending.reason if self.ending else None
+        return Result(
+            choices=[
+                Choice(
+                    text="".join(each.pieces),
+                    token_ids=list(each.tokens),
+                    logprobs=list(each.logprobs),
+                    finish_reason=each.finish_reason or reason,
+                    stopped_by=each.stopped_by,
+                )
+                for each in self.transcripts
+            ],
+            finish_reason=reason,
+            usage=self.usage(),
+            timings=self.timings(now),
+            prompt_token_ids=list(self.request.prompt) if self.request else [],
+            prompt_logprobs=list(self.prompt_logprobs),
+        )
+
+    def info(self, now: float) -> JobInfo:
+        usage = self.usage()
+        return JobInfo(
+            id=self.id,
+            request_id=self.request_id,
+            owner=self.owner,
+            state=self.state,
+            age=now - self.created,
+            prompt_tokens=usage.prompt_tokens,
+            completion_tokens=usage.completion_tokens,
+            pages=self.pages,
+        )

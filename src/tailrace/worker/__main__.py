@@ -1,0 +1,39 @@
+"""Started by the engine as `python -m tailrace.worker SOCKET`."""
+
+import contextlib
+import gc
+import os
+
+from tailrace.core.child import adopt
+from tailrace.core.errors import StartupError
+from tailrace.core.protocol import Refused, Setup
+from tailrace.worker import loop
+from tailrace.worker.link import Link
+from tailrace.worker.startup import load
+
+
+def serve(link: Link) -> None:
+    while not (commands := link.receive(None)):
+        pass
+    (setup,) = commands
+    assert isinstance(setup, Setup)
+    try:
+        model, stepper, ready = load(setup, link.beat)
+    except StartupError as error:
+        link.send(Refused(str(error)))
+    except MemoryError:
+        link.send(Refused("There is not enough memory. Use q4 weights or a smaller cache."))
+    except OSError as error:
+        link.send(Refused(f"The model cannot be read: {error}. Check its files' permissions."))
+    else:
+        # A collection would pause for longer the more jobs wait. The loop makes no cycles.
+        gc.collect()
+        gc.disable()
+        link.send(ready)
+        loop.run(link, stepper, model)
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(ConnectionError):
+        serve(Link(adopt()))
+    os._exit(0)

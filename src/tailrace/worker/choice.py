@@ -1,0 +1,153 @@
+"""One choice of one job: from each row of logits to the output that can be sent."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from tailrace.backends.native import Backend, Floats
+from tailrace.core.outputs import Logprob
+from tailrace.core.protocol import ChoiceEnding, Committed, Output, Request
+from tailrace.sampling.constraint import Constraint
+from tailrace.sampling.logprobs import logprob_of
+from tailrace.sampling.loops import is_looping
+from tailrace.sampling.sampler import Sampler, State
+from tailrace.text.banned import BannedStrings
+from tailrace.text.detokenizer import Detokenizer
+from tailrace.text.vocabulary import Vocabulary
+
+_MOST_REWINDS = 500  # Without a token being sent.
+
+
+class _Drawn(NamedTuple):
+    token: int
+    data: bytes
+    logprobs: list[Logprob]
+    state: State  # After it.
+
+
+class Choice:
+    """Tokens are held until no banned string can claim them, and are then committed for good.
+
+    Its state is a function of the committed tokens and the sampler state that goes out with them,
+    so another worker can rebuild it.
+    """
+
+    def __init__(
+        self,
+        job: int,
+        index: int,
+        request: Request,
+        committed: Committed,
+        vocabulary: Vocabulary,
+        backend: Backend,
+        constraint: Constraint | None,
+    ) -> None:
+        self._job, self.index, self._request = job, index, request
+        self._settings = settings = request.settings
+        self._vocabulary, self._backend = vocabulary, backend
+        self.sampler = Sampler(request, index, vocabulary, backend)
+        self.sampler.constraint = constraint
+        self._text = Detokenizer(settings.stop)
+        self._banned = BannedStrings(settings.banned_strings) if settings.banned_strings else None
+        self._held: list[_Drawn] = []
+        self._excluded: defaultdict[int, set[int]] = defaultdict(set)  # By position.
+        self._rewinds = 0
+        self.committed: list[int] = []
+        self.ending: ChoiceEnding | None = None
+
+        for token in committed.tokens:
+            self.sampler.push(token)
+            self._text.feed(self._bytes_of(token))
+            self.committed.append(token)
+        if committed.sampler_state:
+            self.sampler.state = State(*committed.sampler_state)
+        self._committed_state = self.sampler.state
+
+    @property
+    def length(self) -> int:
+        return len(self.committed) + len(self._held)
+
+    @property
+    def room(self) -> int:
+        """Tokens that may still be drawn."""
+        return self._settings.max_tokens - self.length
+
+    def step(self, logits: Floats, outputs: list[Output]) -> int | None:
+        """Draws a token, and appends to `outputs` what can be sent.
+
+        Returns the token, or None if it completed a banned string and `length` has gone back.
+        """
+        alternatives = self._settings.logprobs
+        raw = logits.copy() if alternatives >= 0 else logits
+        token = self.sampler.draw(logits, self._excluded.get(self.length, ()))
+        logprobs = (
+            [logprob_of(self._backend, raw, token, alternatives)] if alternatives >= 0 else []
+        )
+        self.sampler.push(token)
+        self._held.append(_Drawn(token, self._bytes_of(token), logprobs, self.sampler.state))
+
+        clear, banned = len(self._held), False
+        if self._banned:
+            clear, banned = self._banned.check([drawn.data for drawn in self._held])
+        if banned:
+            self._rewind(clear)
+            return None
+        ending = self._ending_after(token)
+        count = len(self._held) if ending else clear
+        for position, drawn in enumerate(self._held[:count], 1):
+            if not self.ending:
+                outputs.append(self._commit(drawn, ending if position == count else None))
+        del self._held[:count]
+        return token
+
+    def _bytes_of(self, token: int) -> bytes:
+        """What the token at the next position adds to the text."""
+        if token in self.sampler.stop_tokens:
+            return b""
+        if self._settings.skip_special_tokens and token in self._vocabulary.special:
+            return b""
+        return self._vocabulary.bytes_of(token)[0 if self.length else self._request.healed_bytes :]
+
+    def _ending_after(self, token: int) -> ChoiceEnding | None:
+        constraint = self.sampler.constraint
+        if token in self.sampler.stop_tokens or (constraint and constraint.complete):
+            return "stop"
+        return "length" if self.room <= 0 else None
+
+    def _commit(self, drawn: _Drawn, ending: ChoiceEnding | None) -> Output:
+        self._excluded.pop(len(self.committed), None)
+        self.committed.append(drawn.token)
+        self._committed_state, self._rewinds = drawn.state, 0
+        settings = self._settings
+        if not (ending or settings.ignore_eos) and is_looping(
+            self.committed, settings.loop_detect_window
+        ):
+            ending = "loop"
+        text = self._text.feed(drawn.data, last=ending is not None)
+        stopped_by: str | int | None = self._text.stopped_by
+        if stopped_by is not None:
+            ending = "stop"
+        elif ending and drawn.token in settings.stop_token_ids:
+            stopped_by = drawn.token
+        self.ending = ending
+        return Output(
+            self._job,
+            self.index,
+            [drawn.token],
+            text,
+            drawn.logprobs,
+            tuple(drawn.state),
+            ending,
+            stopped_by,
+        )
+
+    def _rewind(self, keep: int) -> None:
+        self._rewinds += 1
+        if self._rewinds > _MOST_REWINDS:
+            raise ValueError(f"banned_strings left no way forward after {_MOST_REWINDS} tries")
+        position = len(self.committed) + keep
+        self._excluded[position].add(self._held[keep].token)
+        for later in [at for at in self._excluded if at > position]:
+            del self._excluded[later]
+        self.sampler.pop(len(self._held) - keep)
+        del self._held[keep:]
+        self.sampler.state = self._held[-1].state if self._held else self._committed_state

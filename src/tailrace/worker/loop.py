@@ -1,0 +1,52 @@
+"""The step loop. Nothing that a client does, or fails to do, can block it."""
+
+import time
+from typing import NoReturn
+
+from tailrace.models.model import Model
+from tailrace.scheduler.scheduler import Plan
+from tailrace.worker.link import Link
+from tailrace.worker.stepper import Stepper
+
+_SLICE_SECONDS = 0.02  # How often a long step looks for commands.
+_GRAMMAR_POLL_SECONDS = 0.002
+_SLOW_FACTOR = 4  # Times its budget, for a step to be reported.
+
+
+def run(link: Link, stepper: Stepper, model: Model) -> NoReturn:
+    while True:
+        idle_wait = _GRAMMAR_POLL_SECONDS if stepper.compiling else None
+        _take_commands(link, stepper, 0 if stepper.scheduler.busy else idle_wait)
+        plan = stepper.plan()
+        _report(link, stepper)  # If this step crashes, the engine must know who was in it.
+        if plan.entries:
+            _step(link, stepper, model, plan)
+            _report(link, stepper)
+        else:
+            link.beat()  # A grammar may be compiling.
+
+
+def _step(link: Link, stepper: Stepper, model: Model, plan: Plan) -> None:
+    started = time.perf_counter()
+    runs = [entry.run for entry in plan.entries]
+    model.begin(runs)
+    while not model.advance(_SLICE_SECONDS):
+        link.beat()
+        _take_commands(link, stepper, 0)
+        if not stepper.still_wants(plan):
+            return
+    stepper.scheduler.cost.observe(runs, time.perf_counter() - started, model.attention_seconds)
+    stepper.complete(plan, model.logits())
+    if (seconds := time.perf_counter() - started) > _SLOW_FACTOR * plan.budget:
+        stepper.report.slow_step = seconds, plan.tokens
+
+
+def _take_commands(link: Link, stepper: Stepper, timeout: float | None) -> None:
+    for command in link.receive(timeout):
+        stepper.handle(command)
+    stepper.collect_grammars()
+
+
+def _report(link: Link, stepper: Stepper) -> None:
+    if report := stepper.take_report():
+        link.send(report)

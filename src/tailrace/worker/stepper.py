@@ -1,0 +1,149 @@
+"""Commands in, one step at a time, reports out. It never waits and owns no socket or clock."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Protocol
+
+import msgspec
+
+from tailrace.backends.native import Backend, Floats
+from tailrace.core.protocol import Cancel, Command, Read, Report, Submit
+from tailrace.scheduler.scheduler import Plan, Scheduler
+from tailrace.text.vocabulary import Vocabulary
+from tailrace.worker.generation import Generation, Lane
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+
+class Speculator(Protocol):
+    def propose(self, lanes: list[Lane]) -> None:
+        """Sets the `guesses` of each lane's sequence. These are all the lanes that will decode."""
+
+
+class Stepper:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        vocabulary: Vocabulary,
+        backend: Backend,
+        compile_grammar: Callable[[str], "Future[LLMatcher]"],
+        speculator: Speculator | None = None,
+    ) -> None:
+        self.scheduler = scheduler
+        self.report = Report()
+        self._vocabulary, self._backend = vocabulary, backend
+        self._compile_grammar, self._speculator = compile_grammar, speculator
+        self._generations: dict[int, Generation] = {}
+        self._compiling: dict[int, tuple[Submit, Future[LLMatcher]]] = {}
+        self._arrived = False
+
+    @property
+    def compiling(self) -> bool:
+        return bool(self._compiling)
+
+    def handle(self, command: Command) -> None:
+        """Safe while a plan is being computed: pages that it frees wait for the next plan."""
+        match command:
+            case Submit() if command.request.grammar:
+                future = self._compile_grammar(command.request.grammar)
+                self._compiling[command.job] = command, future
+            case Submit():
+                self._start(command, None)
+            case Cancel(job):
+                self._release(job)
+            case Read(job, tokens) if job in self._compiling:
+                submit, future = self._compiling[job]
+                self._compiling[job] = msgspec.structs.replace(submit, read=tokens), future
+            case Read(job, tokens) if generation := self._generations.get(job):
+                generation.read = tokens
+                if generation.job.state == "parked" and not generation.outran_reader:
+                    self.scheduler.resume(generation.job)
+                    self._arrived = True
+
+    def collect_grammars(self) -> None:
+        """Starts the jobs whose grammars are ready. They are compiled in order."""
+        while self._compiling and (first := next(iter(self._compiling.values())))[1].done():
+            self._start(*self._compiling.pop(first[0].job))
+
+    def plan(self) -> Plan:
+        self._arrived = False
+        if self._speculator:
+            lanes = [
+                lane
+                for job in self.scheduler.active
+                for sequence, lane in self._generations[job.id].lanes.items()
+                if sequence.remaining == 1 and len(lane.sequences) == 1 and lane.choice.length
+            ]
+            self._speculator.propose(lanes)
+        plan = self.scheduler.plan()
+        if self.scheduler.busy and not plan.entries:  # Admission should make this impossible.
+            self._fail(next(reversed(self.scheduler.moved)).id, MemoryError("it outgrew the cache"))
+        return plan
+
+    def still_wants(self, plan: Plan) -> bool:
+        wanted = any(entry.job.id in self._generations for entry in plan.entries)
+        if plan.interruptible and (self._arrived or not wanted):
+            self.scheduler.interrupt()
+            return False
+        return wanted
+
+    def complete(self, plan: Plan, logits: Floats) -> None:
+        end = 0
+        for job, sequence, run in plan.entries:
+            end += run.outputs
+            if (generation := self._generations.get(job.id)) is None:
+                continue
+            rows = logits[end - run.outputs : end, : self._vocabulary.size]
+            try:
+                generation.absorb(sequence, run, rows, self.report)
+            except Exception as error:
+                self._fail(job.id, error)
+        for job in {entry.job: None for entry in plan.entries}:
+            if (generation := self._generations.get(job.id)) is None:
+                continue
+            if not generation.lanes:
+                self.report.statuses.append(generation.status())
+                self._release(job.id)
+            elif generation.outran_reader:
+                self.scheduler.park(job)
+            else:
+                self.scheduler.moved[job] = None
+
+    def take_report(self) -> Report | None:
+        """Call it between steps, so that a job that it releases really is no longer computed."""
+        report, moved = self.report, self.scheduler.moved
+        report.statuses += [self._generations[job.id].status() for job in moved]
+        moved.clear()
+        if not (report.statuses or report.released):
+            return None
+        report.pages_in_use = self.scheduler.pool.in_use
+        self.report = Report()
+        return report
+
+    def _start(self, submit: Submit, matcher: "Future[LLMatcher] | None") -> None:
+        try:
+            generation = Generation(
+                submit,
+                self.scheduler,
+                self._vocabulary,
+                self._backend,
+                matcher.result() if matcher else None,
+            )
+        except Exception as error:
+            self._fail(submit.job, error)
+            return
+        self._generations[submit.job] = generation
+        self.scheduler.add(generation.job)
+        self._arrived = True
+
+    def _fail(self, job: int, error: Exception) -> None:
+        self.report.failures.append((job, str(error) or type(error).__name__))
+        self._release(job)
+
+    def _release(self, job: int) -> None:
+        if generation := self._generations.pop(job, None):
+            self.scheduler.remove(generation.job)
+        if compiling := self._compiling.pop(job, None):
+            compiling[1].cancel()
+        self.report.released.append(job)
