@@ -1,0 +1,1 @@
+"""Each wire dialect, to and from engine calls."""

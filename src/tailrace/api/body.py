@@ -1,0 +1,136 @@
+"""From the bytes of a request to a dialect's fields and the engine's settings."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from tailrace.core.errors import InvalidRequest
+from tailrace.core.fields import fields_of
+from tailrace.core.settings import Settings
+from tailrace.engine.log import log
+
+Shape = TypeVar("Shape", bound=msgspec.Struct)
+
+MAX_BODY_BYTES = 8 << 20
+MAX_DEPTH = 64
+MAX_CONTAINERS = 50_000  # Objects and arrays. Each becomes Python work on the event loop.
+_MOST_NAMES_LOGGED = 512
+
+# Each dialect has its own way to ask for these.
+_NOT_ON_THE_WIRE = ("logprobs", "prompt_logprobs")
+WIRE_SETTINGS = {
+    name: field for name, field in fields_of(Settings).items() if name not in _NOT_ON_THE_WIRE
+}
+_SETTING_OF = {alias: name for name, f in WIRE_SETTINGS.items() for alias in (name, *f.aliases)}
+
+_logged: set[str] = set()
+
+
+def decode(data: bytes) -> dict[str, Any]:
+    """A field that is null counts as absent."""
+    too_deep = InvalidRequest(f"The body is nested more than {MAX_DEPTH} deep.")
+    try:
+        body = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+    except RecursionError:
+        raise too_deep from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        problem = str(error).replace("`", "")
+        raise InvalidRequest(f"The body is not a JSON object: {problem}.", _culprit(data)) from None
+    level: list[Any] = [body] if data.count(b"[") + data.count(b"{") > MAX_DEPTH else []
+    containers = 0
+    for _ in range(MAX_DEPTH):
+        if (containers := containers + len(level)) > MAX_CONTAINERS:
+            raise InvalidRequest(f"The body has over {MAX_CONTAINERS} objects and arrays.")
+        level = [
+            child
+            for value in level
+            for child in (value.values() if type(value) is dict else value)
+            if type(child) is dict or type(child) is list
+        ]
+    if level:
+        raise too_deep
+    return {name: value for name, value in body.items() if value is not None}
+
+
+def _culprit(data: bytes) -> str | None:
+    """The field with a NaN, an infinity or a lone surrogate, which lax encoders let through."""
+    try:
+        for name, value in json.loads(data).items():
+            try:
+                json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+            except ValueError:
+                return ascii(name)[1:-1][:64]
+    except (ValueError, AttributeError, RecursionError):
+        pass
+    return None
+
+
+def convert(value: object, shape: Any, field: str = "") -> Any:
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$")
+        path = path.rstrip("`")
+        if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
+            problem, path = "it is required", f"{path}.{missing[1]}"
+        problem = problem[0].lower() + problem[1:].replace("`", "")
+        raise InvalidRequest(problem, (field + path).lstrip(".") or None) from None
+
+
+def parse(
+    body: dict[str, Any], shape: type[Shape], refused: Mapping[str, str]
+) -> tuple[Shape, dict[str, Any]]:
+    """Returns the dialect's own fields, and the settings. `refused` gives each field's reason."""
+    settings: dict[str, Any] = {}
+    for key, value in body.items():
+        if key in shape.__struct_fields__:
+            continue
+        if key in refused:
+            if value:
+                raise InvalidRequest(refused[key], key)
+        elif name := _SETTING_OF.get(key):
+            value = _usual_form(name, value)
+            if value is not None and settings.setdefault(name, value) != value:
+                raise InvalidRequest(f"it is another name for {name}, with another value", key)
+        else:
+            note_ignored(key)
+    if isinstance(stop := settings.get("stop"), list) and isinstance(
+        ids := settings.get("stop_token_ids", []), list
+    ):
+        settings["stop"] = [each for each in stop if type(each) is not int]
+        settings["stop_token_ids"] = [*ids, *(each for each in stop if type(each) is int)]
+    return convert(body, shape), settings
+
+
+def note_ignored(name: str) -> None:
+    if (name := name[:64]) not in _logged and len(_logged) < _MOST_NAMES_LOGGED:
+        _logged.add(name)
+        log(logging.WARNING, "a request field is not used, here or later", field=name)
+
+
+def _usual_form(name: str, value: Any) -> Any:
+    """Front ends send some lists as strings, and a blank for what is off."""
+    if value == "":
+        return None
+    try:
+        match name, value:
+            case "banned_tokens" | "allowed_tokens", str():
+                return [int(token) for token in value.split(",") if token.strip()]
+            case "dry_sequence_breakers", str() if value.lstrip().startswith("["):
+                return _usual_form(name, msgspec.json.decode(value))
+            case "json_schema", str():
+                return decode(value.encode())
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        raise InvalidRequest("the string does not spell a value of this kind", name) from None
+    match name, value:
+        case "stop" | "banned_strings" | "dry_sequence_breakers", str():
+            return [value]
+        case "stop" | "banned_strings" | "dry_sequence_breakers", list():
+            return [each for each in value if each != ""]
+        case "mirostat_mode", bool():
+            return 2 * value
+    return value

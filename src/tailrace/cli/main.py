@@ -1,0 +1,37 @@
+"""The entry point. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from tailrace.cli import bench, chat, convert, perplexity, serve
+from tailrace.core.errors import TailraceError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (serve.serve, chat.chat, bench.bench, convert.convert, perplexity.perplexity):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"tailrace {version('tailrace')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """A fast LLM inference engine for CPUs, in which every request ends, once and promptly."""
+
+
+def main() -> None:
+    try:
+        app()
+    except (TailraceError, OSError) as error:
+        sys.exit(f"tailrace: {' '.join(str(error).splitlines())}")

@@ -1,0 +1,80 @@
+"""Runs an app and its engine until a signal or the engine's failure ends them."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+from collections.abc import Callable, Iterator
+
+import uvicorn
+from fastapi import FastAPI
+
+from tailrace.engine.engine import Engine
+from tailrace.engine.log import log
+from tailrace.server.connection import HEADER_SECONDS, bounded_protocol
+
+_LAST_BYTES_SECONDS = 2
+
+
+class _Server(uvicorn.Server):
+    """Stops when told, and has no timer that wakes an idle process."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stop = asyncio.Event()
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    async def main_loop(self) -> None:
+        await self.stop.wait()
+
+
+async def serve(
+    app: FastAPI,
+    engine: Engine,
+    started: "asyncio.Task[None]",
+    listener: socket.socket,
+    *,
+    drain: float,
+    write_seconds: float,
+    on_ready: Callable[[], None],
+) -> None:
+    """`started` is the engine's start. Health checks are answered while it loads and drains."""
+    config = uvicorn.Config(
+        app,
+        http=bounded_protocol(write_seconds),
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        date_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=int(HEADER_SECONDS),
+        timeout_graceful_shutdown=_LAST_BYTES_SECONDS,
+    )
+    server = _Server(config)
+    serving = asyncio.create_task(server.serve([listener]))
+    closing: list[asyncio.Task[None]] = []
+
+    def on_signal() -> None:
+        seconds = 0 if closing else drain  # A second signal ends the drain.
+        log(logging.INFO, "shutting down", drain_s=seconds)
+        closing.append(asyncio.create_task(engine.close(seconds)))
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    try:
+        await asyncio.wait([started])
+        if started.exception() and closing:
+            return
+        started.result()
+        on_ready()
+        await engine.wait_closed()
+    finally:
+        await engine.close()
+        server.stop.set()
+        await serving
