@@ -1,0 +1,42 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+CPP = $(shell find csrc benchmarks tests -name '*.cpp' -o -name '*.h')
+
+.PHONY: serve test lint format limits
+
+serve: .venv/installed
+	$(BIN)/tailrace serve $(MODEL) $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run -Werror $(CPP)
+
+format: .venv/installed-dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(CPP)
+
+limits: .venv/installed-dev
+	$(BIN)/cmake -S . -B build/limits
+	$(BIN)/cmake --build build/limits --parallel 4 --target limits
+	build/limits/limits $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("tailrace needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(NATIVE) | $(BIN)/python
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/installed-dev: $(NATIVE) | $(BIN)/python
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@ .venv/installed

@@ -1,0 +1,205 @@
+// Measures this machine's limits, and each main kernel against them.
+// Usage: limits [THREADS] [INSTRUCTION_SET]
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+#include <random>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#else
+#include <arm_neon.h>
+#endif
+
+#include "attention.h"
+#include "dispatch.h"
+#include "linear.h"
+#include "weights.h"
+
+using namespace tailrace;
+
+namespace {
+
+constexpr size_t kStreamBytes = size_t(1) << 30;  // Far more than any processor's caches hold.
+
+template <class Work>
+double best_seconds(Work work) {
+  double best = 1e9;
+  for (int round = 0; round < 7; ++round) {
+    const auto start = std::chrono::steady_clock::now();
+    work();
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    best = std::min(best, elapsed.count());
+  }
+  return best;
+}
+
+// The better of plain reads and reads behind a prefetch.
+double memory_rate(Device& device, const uint8_t* data) {
+  using Line = uint64_t __attribute__((vector_size(32)));
+  constexpr size_t kChunk = 1 << 20;
+  double best = 0;
+  for (const bool prefetch : {false, true}) {
+    best = std::max(best, kStreamBytes / best_seconds([&] {
+                            device.pool.run(kStreamBytes / kChunk, [&](int chunk, int) {
+                              Line sum{};
+                              for (const uint8_t* p = data + chunk * kChunk;
+                                   p < data + (chunk + 1) * kChunk; p += 64) {
+                                if (prefetch) __builtin_prefetch(p + 2048);
+                                sum ^= reinterpret_cast<const Line*>(p)[0] ^
+                                       reinterpret_cast<const Line*>(p)[1];
+                              }
+                              asm volatile("" : : "m"(sum));
+                            });
+                          }));
+  }
+  return best;
+}
+
+// Multiply-adds a second from twelve independent chains of `step`, each worth `each` of them.
+template <class Register, class Step>
+double peak_rate(Device& device, int each, Step step) {
+  constexpr int kRounds = 1 << 21, kChains = 12;
+  const int threads = device.pool.threads();
+  return double(threads) * kRounds * kChains * each / best_seconds([&] {
+           device.pool.run(threads, [&](int, int) {
+             Register sums[kChains] = {}, operand = {};
+             for (int round = 0; round < kRounds; ++round) {
+#pragma GCC unroll 12
+               for (Register& sum : sums) {
+#if defined(__x86_64__)
+                 asm volatile("" : "+v"(operand), "+v"(sum));
+#else
+          asm volatile("" : "+w"(operand), "+w"(sum));
+#endif
+                 sum = step(sum, operand);
+               }
+             }
+           });
+         });
+}
+
+struct Limits {
+  double memory, integer, real;
+};
+
+Limits measure_limits(Device& device, [[maybe_unused]] const std::string& set,
+                      const uint8_t* data) {
+  const double memory = memory_rate(device, data);
+#if defined(__AVX512VNNI__)
+  if (set == "avx512") {
+    return {
+        memory,
+        peak_rate<__m512i>(device, 64, [](auto s, auto x) { return _mm512_dpbusd_epi32(s, x, x); }),
+        peak_rate<__m512>(device, 16, [](auto s, auto x) { return _mm512_fmadd_ps(x, x, s); })};
+  }
+#endif
+#if defined(__x86_64__)
+  const auto dot = [](auto s, auto x) { return _mm256_add_epi16(s, _mm256_maddubs_epi16(x, x)); };
+  return {memory, peak_rate<__m256i>(device, 32, dot),
+          peak_rate<__m256>(device, 8, [](auto s, auto x) { return _mm256_fmadd_ps(x, x, s); })};
+#else
+  const auto dot = [](auto s, auto x) {
+    return vdotq_s32(s, vreinterpretq_s8_s32(x), vreinterpretq_s8_s32(x));
+  };
+  return {memory, peak_rate<int32x4_t>(device, 16, dot),
+          peak_rate<float32x4_t>(device, 4, [](auto s, auto x) { return vfmaq_f32(s, x, x); })};
+#endif
+}
+
+void report(const char* kernel, int bits, int tokens, double bytes, double products, double seconds,
+            double memory, double peak) {
+  std::printf("%-22s %2d bits %3d tokens  %5.1f GB/s (%3.0f%%)  %6.1f G/s (%3.0f%%)\n", kernel,
+              bits, tokens, bytes / seconds / 1e9, 100 * bytes / seconds / memory,
+              products / seconds / 1e9, 100 * products / seconds / peak);
+}
+
+std::vector<float> noise(size_t count) {
+  std::mt19937 generator(1);
+  std::vector<float> values(count);
+  for (float& value : values) value = std::normal_distribution<float>()(generator);
+  return values;
+}
+
+// Copies of one layer fill the stream, so that every product reads its weights from memory.
+void time_linear(Device& device, const Limits& limits, uint8_t* data, WeightType type, int rows,
+                 int columns) {
+  const size_t bytes = matrix_bytes(type, rows, columns), copies = kStreamBytes / bytes;
+  std::vector<float> values = noise(size_t(rows) * columns), output(256 * rows);
+  std::vector<uint8_t> codes(values.size());
+  std::vector<uint16_t> scales(values.size() / kBlock);
+  quantise(device, values.data(), rows, columns, bits_of(type), codes.data(), scales.data());
+  std::memset(data, 0, bytes);
+  pack_codes(device, codes.data(), scales.data(), type, rows, columns, data);
+  for (size_t copy = 1; copy < copies; ++copy) std::memcpy(data + copy * bytes, data, bytes);
+  size_t next = 0;
+  for (const int tokens : {1, 6, 16, 256}) {
+    const int count = std::max<int>(1, copies / (3 + tokens));
+    const double seconds = best_seconds([&] {
+      for (int i = 0; i < count; ++i) {
+        Linear layer;
+        layer.segments = {{data + next++ % copies * bytes, type, rows, columns}};
+        layer.run(device, {values.data(), columns}, {output.data(), rows}, tokens);
+      }
+    });
+    char name[32];
+    std::snprintf(name, sizeof name, "linear %d x %d", rows, columns);
+    report(name, bits_of(type), tokens, bytes, double(rows) * columns * tokens, seconds / count,
+           limits.memory, limits.integer);
+  }
+}
+
+void time_attention(Device& device, const Limits& limits, AttentionShape shape) {
+  constexpr int kDepth = 2048, kPages = kDepth / kPageTokens, kMost = 256;
+  const int sequences = std::max<int>(1, kStreamBytes / 4 / (kPages * shape.page_bytes()));
+  Attention attention(shape, sequences * kPages, std::vector<float>(shape.head_dim / 2, 0.01f), 1);
+  const int width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim;
+  std::vector<float> qkv = noise(kMost * width), output(qkv.size());
+  int next = 0;
+  const auto step = [&](int position, int tokens, int layers) {
+    std::vector<Run> runs{{position, tokens, 0, std::vector<int32_t>(kPages)}};
+    std::iota(runs[0].pages.begin(), runs[0].pages.end(), next++ % sequences * kPages);
+    attention.begin(runs, device.pool.threads());
+    for (int layer = 0; layer < layers; ++layer) {
+      attention.run(device, layer, {qkv.data(), width},
+                    {output.data(), shape.heads * shape.head_dim});
+    }
+  };
+  // Memory that was never written all reads from one page of zeros.
+  for (int page = 0; page < kPages; ++page) {
+    for (int i = 0; i < sequences; ++i) step(page * kPageTokens, 1, shape.layers);
+  }
+  for (const int tokens : {1, kMost}) {
+    const int layers = tokens == 1 ? shape.layers : 2;
+    const double seconds = best_seconds([&] { step(kDepth - tokens, tokens, layers); });
+    char name[32];
+    std::snprintf(name, sizeof name, "attention %d on %d", shape.heads, shape.kv_heads);
+    report(name, bits_of(shape.cache_type), tokens, kPages * shape.kv_heads * shape.head_bytes(),
+           2.0 * shape.heads * shape.head_dim * tokens * (kDepth - tokens / 2), seconds / layers,
+           limits.memory, limits.real);
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const int threads = argc > 1 ? std::stoi(argv[1]) : int(std::thread::hardware_concurrency());
+  const std::string set = argc > 2 ? argv[2] : instruction_sets().back();
+  Device device(kernels_for(set), threads);
+  const Region stream(kStreamBytes);
+  std::memset(stream.as<uint8_t>(), 1, kStreamBytes);
+  const Limits limits = measure_limits(device, set, stream.as<uint8_t>());
+  std::printf(
+      "%s, %d threads: memory %.1f GB/s; multiply-adds %.0f G/s in 8 bits, %.0f in floats\n",
+      set.c_str(), threads, limits.memory / 1e9, limits.integer / 1e9, limits.real / 1e9);
+  for (const WeightType type : {WeightType::q8, WeightType::q6, WeightType::q4}) {
+    time_linear(device, limits, stream.as<uint8_t>(), type, 2560, 960);
+    time_linear(device, limits, stream.as<uint8_t>(), type, 2048, 8192);
+  }
+  for (const CacheType type : {CacheType::f16, CacheType::q8, CacheType::q4}) {
+    time_attention(device, limits, {32, 15, 5, 64, type});
+    time_attention(device, limits, {24, 32, 32, 64, type});
+  }
+}

@@ -1,0 +1,82 @@
+"""Every instruction set against the scalar reference, emulated where this machine lacks it."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tailrace import StartupError
+from tailrace.backends import _native
+from tailrace.backends.native import Backend
+from tailrace.core.options import PAGE_TOKENS
+
+ROOT = Path(__file__).parents[2]
+CMAKE = shutil.which("cmake", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+ON_X86 = platform.machine() == "x86_64"
+
+
+def need(present, package):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs Debian's {package}")
+
+
+def build(name, target, *options):
+    folder = ROOT / "build" / name
+    subprocess.run([CMAKE, "-S", ROOT, "-B", folder, *options], check=True)
+    subprocess.run([CMAKE, "--build", folder, "--parallel", "2", "--target", target], check=True)
+    return folder / "tests" / "native" / target
+
+
+def checked_sets(*command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return [line.removeprefix("checked ") for line in done.stdout.splitlines()]
+
+
+def test_sets_of_this_processor():
+    assert checked_sets(build("host", "conformance")) == _native.instruction_sets()
+
+
+@pytest.mark.skipif(not ON_X86, reason="x86 only")
+def test_a_processor_without_avx_never_meets_it():
+    need(shutil.which("qemu-x86_64"), "qemu-user")
+    assert checked_sets("qemu-x86_64", "-cpu", "Nehalem", build("host", "conformance")) == [
+        "scalar"
+    ]
+
+
+@pytest.mark.skipif("avx512" in _native.instruction_sets(), reason="it runs natively here")
+def test_avx512_over_simde():
+    need(Path("/usr/include/simde").exists(), "libsimde-dev")
+    assert checked_sets(build("host", "conformance_emulated")) == ["avx512"]
+
+
+@pytest.mark.skipif(not ON_X86, reason="it runs natively here")
+def test_neon_under_qemu():
+    need(shutil.which("aarch64-linux-gnu-g++"), "g++-aarch64-linux-gnu")
+    need(shutil.which("qemu-aarch64"), "qemu-user")
+    program = build(
+        "aarch64",
+        "conformance",
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+        "-DCMAKE_EXE_LINKER_FLAGS=-static",
+    )
+    assert checked_sets("qemu-aarch64", "-cpu", "neoverse-n1", program) == ["scalar", "neon"]
+
+
+def test_the_environment_forces_a_set(monkeypatch):
+    monkeypatch.setenv("TAILRACE_ISA", "Scalar")
+    assert Backend(1).instruction_set == "scalar"
+    monkeypatch.setenv("TAILRACE_ISA", "mmx")
+    with pytest.raises(StartupError, match="this processor runs scalar"):
+        Backend(1)
+
+
+def test_the_scheduler_and_the_kernels_agree_on_a_page():
+    assert _native.PAGE_TOKENS == PAGE_TOKENS

@@ -1,0 +1,154 @@
+import json
+import os
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from subprocess import run
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import tailrace
+from tailrace.checkpoints.spec import read_spec
+from tailrace.checkpoints.text_config import read_text_config
+from tailrace.worker.startup import fit_cache
+from tests.support.models import HELLO
+from tests.support.server import TAILRACE
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def poison(folder):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.1.mlp.up_proj.weight"][3, 3] = np.nan
+    save_file(tensors, folder / "model.safetensors")
+
+
+def lose_a_shard(folder):
+    index = {"weight_map": {"a": "model.safetensors", "b": "model-2.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: os.truncate(f / "model.safetensors", 100_000), "model.safetensors is truncated"),
+        (lambda f: os.truncate(f / "model.safetensors", 5), "model.safetensors is truncated"),
+        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "only safetensors"),
+        (lose_a_shard, "model-2.safetensors is missing"),
+        (poison, "up_proj.weight .* holds NaN"),
+        (lambda f: (f / "config.json").unlink(), "config.json is missing"),
+        (lambda f: (f / "config.json").write_text("{"), "config.json is not a JSON object"),
+        (lambda f: (f / "tokenizer.json").write_text("{}"), "tokenizer.json is not a tokeniser"),
+        (lambda f: edit(f / "config.json", model_type="mamba"), "architecture 'mamba'"),
+        (lambda f: edit(f / "config.json", attention_bias=True), "attention_bias"),
+        (lambda f: edit(f / "config.json", quantization_config={}), "quantised weights"),
+        (lambda f: edit(f / "config.json", rope_scaling={"type": "dynamic"}), "type 'dynamic'"),
+        (lambda f: edit(f / "config.json", hidden_size="wide"), "hidden_size"),
+        (lambda f: edit(f / "config.json", intermediate_size=128), r"calls for .* \[128, 64\]"),
+        (lambda f: edit(f / "config.json", num_hidden_layers=3), "lack model.layers.2"),
+        (lambda f: edit(f / "generation_config.json", top_p=7), "generation_config.json: top_p"),
+    ],
+)
+async def test_a_bad_model_is_named_in_one_line(folder, damage, message):
+    damage(folder)
+    with pytest.raises(tailrace.StartupError, match=message) as caught:
+        await tailrace.Engine(folder).start()
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"context": 5000}, "more than this model's 4096"),
+        ({"cache_tokens": 1 << 30}, "not enough memory for a cache"),
+        ({"wieghts": "q4"}, "did you mean weights"),
+        ({"weights": "q3"}, "weights: invalid enum value"),
+    ],
+)
+async def test_bad_options(tiny, options, message):
+    with pytest.raises(tailrace.StartupError, match=message):
+        await tailrace.Engine(tiny, **options).start()
+
+
+def test_weights_that_do_not_fit():
+    with pytest.raises(tailrace.StartupError, match=r"needs 8.21 GB and 4.00 GB is free. Use q4"):
+        fit_cache(0, 8192, 8 * 10**9, 10**6, 4 * 10**9)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+async def test_files_as_windows_saves_them(tiny, folder, encoding):
+    edit(folder / "config.json", model_type="Llama", hidden_act=" SILU", rope_scaling="")
+    for path in folder.glob("*.json"):
+        path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert read_spec(folder) == read_spec(tiny)
+    assert read_text_config(folder) == read_text_config(tiny)
+    async with tailrace.Engine(folder) as engine:
+        assert (await engine.chat(HELLO, max_tokens=3)).usage.completion_tokens == 3
+
+
+def test_rope_in_its_older_spelling(folder):
+    edit(
+        folder / "config.json",
+        rope_parameters=None,
+        rope_theta=5e5,
+        rope_scaling={"type": "linear", "factor": 2},
+    )
+    rope = read_spec(folder).rope
+    assert (rope.rope_type, rope.rope_theta, rope.factor) == ("linear", 5e5, 2)
+
+
+async def test_generation_config_gives_defaults_and_more_eos_ids(folder):
+    edit(folder / "generation_config.json", eos_token_id=[2, 900], top_k=1, max_new_tokens=7)
+    async with tailrace.Engine(folder) as engine:
+        greedy = await engine.generate("a", temperature=0)
+        assert len(greedy.token_ids) == 7
+        assert (await engine.generate("a", seed=1)).token_ids == greedy.token_ids
+        assert (await engine.generate("a", seed=1, top_k=0)).token_ids != greedy.token_ids
+        ended = await engine.generate("a", logit_bias={900: 100})
+        assert (ended.token_ids, ended.text, ended.finish_reason) == ([900], "", "stop")
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        gated = "gated" in self.path
+        self.send_response(403 if gated else 404)
+        self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("owner/gated", "is gated. Accept its terms"),
+        ("owner/absent", "Check the spelling"),
+        ("./no/such/folder", "There is no folder"),
+    ],
+)
+def test_a_model_that_cannot_be_had(tmp_path, model, message):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = os.environ | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path),
+        }
+        env.pop("HF_HUB_OFFLINE", None)
+        done = run([*TAILRACE, "serve", model, "--port=0"], env=env, capture_output=True, text=True)
+        hub.shutdown()
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert message in line

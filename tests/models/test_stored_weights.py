@@ -1,0 +1,96 @@
+"""Converted folders, and the cache of packed weights."""
+
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tailrace import StartupError
+from tailrace.core.runs import Run
+from tailrace.models.convert import convert
+from tailrace.models.model import Model
+from tailrace.models.source import Source
+from tests.support.models import save_random
+
+RUN = Run(list(range(5, 45)), 0, [0, 1], 40)
+HADAMARD = np.array([[(-1) ** (i & j).bit_count() for j in range(32)] for i in range(32)]) / 32**0.5
+
+
+def logits_of(folder, backend, weights="auto"):
+    return Model(Source(folder, weights), backend, "f32", 2).forward([RUN])
+
+
+@pytest.mark.parametrize("weights", ["q8", "q6", "q4"])
+def test_a_converted_model_is_the_model_quantised_at_load(tiny, tmp_path, backend, weights):
+    convert(Source(tiny, weights), tmp_path / "out", backend, lambda: None)
+    assert np.array_equal(logits_of(tmp_path / "out", backend), logits_of(tiny, backend, weights))
+    with pytest.raises(StartupError, match=f"was converted to {weights}"):
+        Source(tmp_path / "out", "bf16")
+    with pytest.raises(StartupError, match="already exists"):
+        convert(Source(tiny, weights), tmp_path / "out", backend, lambda: None)
+
+
+def test_format_1_reads_as_the_manual_defines_it(tmp_path, backend):
+    """Written here with nothing of ours, so that no change to the code can move the format."""
+    plain, converted = tmp_path / "plain", tmp_path / "converted"
+    save_random(plain, vocabulary=64)
+    shutil.copytree(plain, converted)
+    generator = np.random.default_rng(0)
+    floats, stored, formats = load_file(plain / "model.safetensors"), {}, {}
+    for index, (name, tensor) in enumerate(sorted(floats.items())):
+        if tensor.ndim == 1:
+            stored[name] = tensor
+            continue
+        bits, rows = (8, 6, 4)[index % 3], len(tensor)
+        codes = generator.integers(0, 2**bits, tensor.shape)
+        scales = (generator.uniform(-0.3, 0.3, (rows, tensor.shape[1] // 32)) / 2**bits).astype(
+            "<f2"
+        )
+        stream = (codes[..., None] >> np.arange(bits) & 1).astype(np.uint8).reshape(rows, -1)
+        stored[f"{name}.codes"] = np.packbits(stream, axis=1, bitorder="little")
+        stored[f"{name}.scales"], formats[name] = scales, f"q{bits}"
+        blocks = (codes.reshape(rows, -1, 32) - 2 ** (bits - 1)) * scales[..., None].astype(float)
+        floats[name] = (blocks @ HADAMARD).reshape(tensor.shape).astype(np.float32)
+    save_file(floats, plain / "model.safetensors")
+    save_file(stored, converted / "model.safetensors")
+    manifest = {"format_version": 1, "weights": "q4", "tensors": formats}
+    (converted / "tailrace.json").write_text(json.dumps(manifest))
+
+    expected = logits_of(plain, backend, "f32")
+    assert np.abs(logits_of(converted, backend) - expected).max() < 0.03 * np.abs(expected).max()
+
+    (converted / "tailrace.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(StartupError, match="needs a newer tailrace"):
+        Source(converted, "auto")
+
+
+def test_the_cache_is_used_follows_its_source_and_may_be_deleted(tmp_path, backend, monkeypatch):
+    cache, folder = tmp_path / "cache", tmp_path / "model"
+    monkeypatch.setenv("TAILRACE_CACHE", str(cache))
+    save_random(folder, vocabulary=64)
+    first = logits_of(folder, backend).copy()
+    (packed,) = cache.iterdir()
+    inode = packed.stat().st_ino
+    assert np.array_equal(logits_of(folder, backend), first)
+    assert packed.stat().st_ino == inode
+
+    os.truncate(packed, 100)
+    assert np.array_equal(logits_of(folder, backend), first)
+    shutil.rmtree(cache)
+    assert np.array_equal(logits_of(folder, backend), first)
+
+    save_random(folder, vocabulary=64, seed=1)
+    assert not np.array_equal(logits_of(folder, backend), first)
+    assert len(list(cache.iterdir())) == 1
+
+
+def test_a_cache_that_cannot_be_written_costs_a_warning(tiny, tmp_path, backend, monkeypatch):
+    expected = logits_of(tiny, backend)
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TAILRACE_CACHE", str(tmp_path / "file" / "cache"))
+    model = Model(Source(tiny, "auto"), backend, "f32", 2)
+    assert "TAILRACE_CACHE" in model.warnings[0]
+    assert np.array_equal(model.forward([RUN]), expected)

@@ -1,0 +1,132 @@
+"""Real processes, really killed."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+
+import psutil
+import pytest
+
+from tests.support.models import HELLO, REAL
+from tests.support.server import ENDLESS, serving
+from tests.support.waiting import until
+
+BODIES = [
+    ENDLESS | {"max_tokens": 100, "seed": seed, "ignore_eos": False, "ban_eos_token": True} | more
+    for seed, more in enumerate(
+        [
+            {"prompt": "Привіт, це"},
+            {"mirostat_mode": 2, "frequency_penalty": 0.3},
+            {"banned_strings": ["the "], "stop": ["never said"]},
+            {"regex": "[a-z ]{900}"},
+        ]
+    )
+]
+
+
+def gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+async def started(server, count):
+    async def all_running():
+        return sum(job["completion_tokens"] > 5 for job in await server.requests()) == count
+
+    await until(all_running)
+
+
+@pytest.mark.parametrize("fault", ["kill", "suspend"])
+async def test_streams_go_on_with_the_same_text(server, fault):
+    async def unhealthy():
+        assert (await server.http.get("/health/live")).status_code == 200
+        health = await server.http.get("/health")
+        return health.status_code == 503 and health.json()["reason"]
+
+    expected = await asyncio.gather(*(server.text(**body) for body in BODIES))
+    streams = asyncio.gather(*(server.streamed_text(**body) for body in BODIES))
+    await started(server, len(BODIES))
+    victim = server.worker()
+    getattr(victim, fault)()
+    assert "worker" in await until(unhealthy)
+    assert await streams == expected
+    assert gone(victim)
+    assert not await unhealthy()
+
+
+async def test_a_machine_that_slept_is_no_freeze(server):
+    stream = asyncio.create_task(server.streamed_text(**BODIES[0]))
+    await started(server, 1)
+    worker, parent = server.worker(), psutil.Process(server.process.pid)
+    parent.suspend()
+    worker.suspend()
+    await asyncio.sleep(11)
+    parent.resume()
+    await asyncio.sleep(0.3)
+    worker.resume()
+    assert await stream
+    assert server.worker() == worker
+
+
+async def test_a_job_that_keeps_crashing_the_worker_fails_and_the_server_goes_on(server):
+    victim = asyncio.create_task(
+        server.http.post("/v1/completions", json={"prompt": list(range(9000, 15000))})
+    )
+    while not victim.done():
+        if any(job["state"] == "active" for job in await server.requests()) and (
+            worker := server.worker()
+        ):
+            worker.kill()
+            await until(lambda: gone(worker))
+        await asyncio.sleep(0.02)
+    assert "crashed the worker twice" in victim.result().json()["detail"]
+    assert await server.text(prompt="a", max_tokens=3, ignore_eos=True)
+
+
+async def test_after_repeated_failures_jobs_get_an_error_and_the_server_exits(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    with serving(folder) as server:
+        stream = server.chunks(**ENDLESS | {"n": 16})
+        await anext(stream)
+        (folder / "model.safetensors").unlink()
+        server.worker().kill()
+        assert "5 times in a row" in [chunk async for chunk in stream][-1]["error"]["message"]
+        assert await asyncio.to_thread(server.process.wait, 30) == 1
+        assert "model.safetensors is missing" in server.log_text()
+        assert "Traceback" not in server.log_text()
+
+
+async def test_sigterm_drains_and_then_ends_the_rest():
+    with serving(REAL, "--drain-timeout=3") as server:
+        short = asyncio.create_task(server.complete(**ENDLESS | {"max_tokens": 40}))
+        long = server.chunks(**ENDLESS)
+        await anext(long)
+        await started(server, 2)
+        worker = server.worker()
+        worker.terminate()  # As systemd does, to every process of a service.
+        server.process.terminate()
+        await until(lambda: server.log(event="shutting down"))
+        assert (await server.http.post("/v1/completions", json=ENDLESS)).status_code == 503
+        assert (await server.http.get("/health")).status_code == 503
+        assert (await short)["usage"]["completion_tokens"] == 40
+        assert "shutting down" in [chunk async for chunk in long][-1]["error"]["message"]
+        assert await asyncio.to_thread(server.process.wait, 30) == 0
+        assert gone(worker)
+        assert [line["reason"] for line in server.log(event="request ended")] == ["length", "error"]
+        assert not server.log(event="replacing the worker")
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+async def test_nothing_outlives_a_killed_parent(tiny, tmp_path, frozen):
+    with serving(tiny, env=os.environ | {"TMPDIR": str(tmp_path)}) as server:
+        await server.openai.chat.completions.create(model="", messages=HELLO, max_tokens=1)
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        assert len(children) == 2
+        if frozen:
+            server.worker().suspend()
+        server.process.send_signal(signal.SIGKILL)
+        await until(lambda: all(map(gone, children)))
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,23 @@
+import re
+from pathlib import Path
+
+from docs.make_reference import page
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_reference_is_current():
+    assert (ROOT / "docs/reference.md").read_text() == page(), "run docs/make_reference.py"
+
+
+def test_every_test_that_a_guarantee_names_exists():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    named = re.findall(r"`(test_\w+)", (ROOT / "docs/guarantees.md").read_text())
+    assert len(named) > 20
+    assert [name for name in named if f"def {name}" not in tests] == []
+
+
+def test_links_lead_somewhere():
+    for doc in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", doc.read_text()):
+            assert (doc.parent / target).exists(), f"{doc.name} links to {target}"
