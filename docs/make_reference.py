@@ -1,0 +1,62 @@
+"""Writes reference.md from the tables in the code. Usage: python docs/make_reference.py"""
+
+from pathlib import Path
+from typing import get_args
+
+from tailrace.core.fields import fields_of
+from tailrace.core.options import Options
+from tailrace.core.settings import LARGEST_COUNT, Settings
+
+PAGE = """\
+# Reference
+
+Made from the code by `python docs/make_reference.py`.
+
+## Engine options
+
+Keyword arguments of `Engine` and `BlockingEngine`. Each is also a flag of `tailrace serve`:
+`max_batch` is `--max-batch`.
+
+{options}
+
+## Request settings
+
+Keyword arguments of `generate` and `chat`, and fields of every HTTP request. The other names work
+over HTTP only, where each API has its own way to ask for `logprobs` and `prompt_logprobs`. A
+model's generation_config.json replaces the defaults of `temperature`, `top_k`, `top_p`, `min_p`,
+`repetition_penalty` and `max_tokens`. [Sampling](sampling.md) has the maths.
+
+{settings}
+"""
+
+
+def values_of(field):
+    meta = field.meta
+    if meta.max_length:
+        return f"up to {meta.max_length:,} long"
+    if meta.le is None:
+        return ", ".join(f"`{a}`" for a in get_args(get_args(field.annotation)[0]))
+    low = f"above {meta.gt:,}" if meta.ge is None else f"{meta.ge:,}"
+    if meta.le >= 1e9:
+        return "" if (meta.ge or 0) < -1e9 else low + " or more" * (meta.ge is not None)
+    return f"{low} to {meta.le:,}"
+
+
+def table(struct):
+    rows = ["| name | default | values | meaning |", "|---|---|---|---|"]
+    for name, field in fields_of(struct).items():
+        unset = field.default in ((), {}, "", LARGEST_COUNT)
+        default = "none" if unset else f"`{field.default}`"
+        also = f" Also {', '.join(f'`{a}`' for a in field.aliases)}." if field.aliases else ""
+        rows.append(
+            f"| `{name}` | {default} | {values_of(field)} | {field.meta.description}{also} |"
+        )
+    return "\n".join(rows)
+
+
+def page():
+    return PAGE.format(options=table(Options), settings=table(Settings))
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("reference.md").write_text(page())
