@@ -10,9 +10,12 @@ from starlette.responses import Response
 
 from tailrace.api.errors import Refusal
 from tailrace.engine.engine import Engine
+from tailrace.server.endpoints import Endpoints
+from tailrace.server.host import Host
+from tailrace.server.keys import Keys
 from tailrace.server.origins import OriginGuard
 from tailrace.server.responses import error_response
-from tailrace.server.routes import router
+from tailrace.server.routes import add_routes
 
 
 def build_app(
@@ -20,7 +23,9 @@ def build_app(
 ) -> FastAPI:
     # The documentation pages would load their scripts from another site.
     app = FastAPI(title="tailrace", version=version("tailrace"), docs_url=None, redoc_url=None)
-    app.include_router(router(engine, api_keys=api_keys, admin_keys=admin_keys))
+    host, endpoints = Host(engine), Endpoints(Keys(api_keys, admin_keys))
+    add_routes(endpoints, host)
+    app.include_router(endpoints.router)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(_: Request, error: HTTPException) -> Response:

@@ -1,8 +1,7 @@
 """The routes. They need no middleware, so they keep their guarantees inside any FastAPI app."""
 
 import re
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import msgspec
 from fastapi import APIRouter
@@ -14,11 +13,12 @@ from tailrace.api.errors import Refusal
 from tailrace.api.reply import Caller, Json, Reply
 from tailrace.core.outputs import JobInfo
 from tailrace.engine.engine import Engine
+from tailrace.server.endpoints import Endpoints, Handler
+from tailrace.server.host import Host
 from tailrace.server.keys import Identity, Keys
 from tailrace.server.openapi import request_body
-from tailrace.server.responses import ReplyResponse, error_response, json_response, read_json
+from tailrace.server.responses import ReplyResponse, json_response, read_json
 
-Handler = Callable[[Request, Identity], Awaitable[Response]]
 Dialect = Callable[[Engine, Json, Caller], Reply]
 
 _DIALECTS: dict[str, tuple[Dialect, type[msgspec.Struct]]] = {
@@ -33,35 +33,31 @@ def router(
     engine: Engine, *, api_keys: Iterable[str] = (), admin_keys: Iterable[str] = ()
 ) -> APIRouter:
     """The engine may be started later, as in a lifespan. With no keys, anyone may do anything."""
-    routes, keys = APIRouter(), Keys(api_keys, admin_keys)
+    endpoints = Endpoints(Keys(api_keys, admin_keys))
+    add_routes(endpoints, Host(engine))
+    return endpoints.router
 
-    def add(method: str, path: str, handler: Handler, **schema: Any) -> None:
-        async def endpoint(request: Request) -> Response:
-            try:
-                return await handler(request, keys.identify(request.headers))
-            except Exception as error:
-                return error_response(error)
 
-        name = path.removeprefix("/v1/")
-        routes.add_api_route(path, endpoint, methods=[method], name=name, openapi_extra=schema)
-
+def add_routes(endpoints: Endpoints, host: Host) -> None:
     def generate(dialect: Dialect) -> Handler:
         async def handler(request: Request, identity: Identity) -> Response:
             caller = Caller(request.headers.get("x-request-id", ""), identity.owner)
-            return ReplyResponse(dialect(engine, await read_json(request), caller))
+            return ReplyResponse(dialect(host.loaded(), await read_json(request), caller))
 
         return handler
 
     def visible_jobs(identity: Identity) -> list[JobInfo]:
-        now = engine.snapshot()
+        if host.engine is None:
+            return []
+        now = host.engine.snapshot()
         jobs = [*now.pending, *now.active, *now.parked]
         return [job for job in jobs if identity.admin or job.owner == identity.owner]
 
     async def count_tokens(request: Request, _: Identity) -> Response:
-        return json_response(await messages.count_tokens(engine, await read_json(request)))
+        return json_response(await messages.count_tokens(host.loaded(), await read_json(request)))
 
     async def list_models(*_: object) -> Response:
-        return json_response(openai.models(engine))
+        return json_response(openai.models(host.loaded()))
 
     async def list_requests(_: Request, identity: Identity) -> Response:
         return json_response({"object": "list", "data": visible_jobs(identity)})
@@ -70,9 +66,10 @@ def router(
         wanted = re.sub(r"^(chatcmpl-|cmpl-|resp_|msg_)", "", request.path_params["id"])
         if not any(job.id == wanted for job in visible_jobs(identity)):
             raise Refusal(404, "not_found", "None of your running requests has that id.")
-        engine.cancel(wanted, by=f"DELETE from {identity.owner or 'a client'}")
+        host.loaded().cancel(wanted, by=f"DELETE from {identity.owner or 'a client'}")
         return json_response({"id": wanted, "object": "request", "cancelled": True})
 
+    add = endpoints.add
     for path, (dialect, shape) in _DIALECTS.items():
         add("POST", path, generate(dialect), requestBody=request_body(shape))
     add("POST", "/v1/messages/count_tokens", count_tokens, requestBody=request_body(messages.Body))
@@ -81,16 +78,14 @@ def router(
     parameter = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
     add("DELETE", "/v1/requests/{id}", cancel_request, parameters=[parameter])
 
-    @routes.get("/health")
+    @endpoints.router.get("/health")
     async def health() -> Response:
         """503, with the reason, unless work would make progress."""
-        if problem := engine.snapshot().problem:
+        if problem := host.problem:
             return json_response({"status": "unhealthy", "reason": problem}, 503)
         return json_response({"status": "healthy"})
 
-    @routes.get("/health/live")
+    @endpoints.router.get("/health/live")
     async def live() -> Response:
         """200 for as long as this process answers, even while it replaces its worker."""
         return json_response({"status": "alive"})
-
-    return routes
