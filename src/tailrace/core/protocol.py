@@ -86,6 +86,7 @@ class Report(Struct, tag=True, omit_defaults=True):
     failures: list[tuple[int, str]] = []
     released: list[int] = []
     pages_in_use: int = 0
+    step_seconds: float | None = None
     slow_step: tuple[float, int] | None = None  # Its seconds and tokens.
 
 

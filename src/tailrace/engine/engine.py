@@ -5,6 +5,7 @@ import functools
 import logging
 import operator
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -239,6 +240,7 @@ class Engine:
                 await asyncio.gather(reading, return_exceptions=True)
             for warning in ready.warnings:
                 log(logging.WARNING, warning)
+            self._trace()
             self._supervisor.connect()
             loaded.set_result(None)
             await self._supervisor.run(setup, ready)
@@ -254,11 +256,23 @@ class Engine:
                 if self._loaded:
                     await self._loaded[0].close()
 
+    def _trace(self) -> None:
+        """A program that collects spans has imported OpenTelemetry. Others need not pay for it."""
+        if "opentelemetry.trace" in sys.modules:
+            from tailrace.engine.tracing import Tracing
+
+            self._journal.observers.append(Tracing(self.info.name))
+
     def _locate(self) -> Setup:
         folder, options = locate(self._model), self._options
         if options.draft_model:
             options = msgspec.structs.replace(options, draft_model=str(locate(options.draft_model)))
         return Setup(str(folder), options, restarted=False)
+
+
+def journal_of(engine: Engine) -> Journal:
+    """For the server's monitors. A function, since a method would be public for ever."""
+    return engine._journal
 
 
 async def _in_daemon_thread(work: Callable[[], Value]) -> Value:

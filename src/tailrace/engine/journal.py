@@ -12,6 +12,7 @@ from tailrace.core.options import UNREAD_TOKENS, Options
 from tailrace.core.outputs import Delta, FinishReason
 from tailrace.core.protocol import Cancel, Command, Output, Read, Report, Request, Status, Submit
 from tailrace.core.settings import Settings
+from tailrace.engine.observer import Observer
 from tailrace.engine.record import Ending, Record, Transcript
 
 _ACKNOWLEDGE_TOKENS = UNREAD_TOKENS // 4
@@ -27,6 +28,7 @@ class Journal:
         on_settled: Callable[[Record, float], None],
     ) -> None:
         self.live: dict[int, Record] = {}  # Not yet both ended and released.
+        self.observers: list[Observer] = []
         self.pages_in_use = 0
         self.clock = clock
         self._options, self._on_settled = options, on_settled
@@ -53,11 +55,15 @@ class Journal:
         # One owner's flood must not shut the others out: they keep their share, up to twice over.
         share = limit // len(self._owners.keys() | {owner}) if len(self.live) >= limit else limit
         if self._owners[owner] >= max(1, share) or len(self.live) >= 2 * limit:
+            for observer in self.observers:
+                observer.refused()
             raise QueueFull(f"The queue is full, with {len(self.live)} jobs. Try again shortly.")
         record = Record(next(self._numbers), request_id, owner, self.clock(), settings.timeout)
         record.transcripts = [Transcript() for _ in range(settings.n)]
         self.live[record.number] = record
         self._owners[owner] += 1
+        for observer in self.observers:
+            observer.opened(record)
         return record
 
     def admit(self, record: Record, request: Request) -> None:
@@ -170,6 +176,7 @@ class Journal:
         self._send, self.pages_in_use = None, 0
         for record in list(self.live.values()):
             record.in_worker, record.state, record.pages = False, "pending", 0
+            record.enter("queued", self.clock())
             if record.ending:
                 self._release(record)
 
@@ -214,6 +221,11 @@ class Journal:
             record.cached_tokens = status.cached_tokens
         if status.state == "parked":
             record.last_read = now
+            record.enter("parked", now)
+        elif status.state == "pending":
+            record.enter("queued", now)
+        elif record.phase != "decoding":  # After a pause, what was evicted is computed again.
+            record.enter("prefill", now)
         if record.started is None:
             record.started = now
 
@@ -224,16 +236,27 @@ class Journal:
             return  # Nothing follows the ending.
         record.transcripts[output.choice].append(output)
         record.unread[output.choice] = None
-        if record.last_token is None:
-            record.first_token = now
-        else:
-            record.longest_gap = max(record.longest_gap, now - record.last_token)
-        record.last_token = now
+        self._time_output(record, len(output.tokens), now)
         if record.awaiters:
             self.acknowledge(record)
         if output.ending and all(transcript.finish_reason for transcript in record.transcripts):
             self.end(record, record.transcripts[0].finish_reason or output.ending)
         record.notify()
+
+    def _time_output(self, record: Record, tokens: int, now: float) -> None:
+        gap = None
+        if record.last_token is None:
+            record.first_token = now
+            for observer in self.observers:
+                observer.first_token(record, now)
+        elif now > record.last_token:  # Choices and right guesses come several to a step.
+            record.longest_gap = max(record.longest_gap, now - record.last_token)
+            gap = None if record.was_parked else now - record.last_token
+        record.last_token, record.was_parked = now, record.state == "parked"
+        if record.state == "active":
+            record.enter("decoding", now)
+        for observer in self.observers:
+            observer.generated(tokens, gap, now)
 
     def _release(self, record: Record) -> None:
         record.in_worker, record.pages = False, 0
@@ -241,6 +264,8 @@ class Journal:
         self._owners[record.owner] -= 1
         if not self._owners[record.owner]:
             del self._owners[record.owner]
+        for observer in self.observers:
+            observer.released(record, self.clock())
         self._settle_if_done(record)
 
     def _settle_if_done(self, record: Record) -> None:

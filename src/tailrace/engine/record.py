@@ -1,8 +1,10 @@
 """All that the engine knows of one job."""
 
 import uuid
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from tailrace.core.outputs import (
     Choice,
@@ -16,6 +18,10 @@ from tailrace.core.outputs import (
     Usage,
 )
 from tailrace.core.protocol import Committed, Output, Request
+
+Phase = Literal["queued", "prefill", "decoding", "parked"]
+
+_MOST_PHASES = 32  # A slow reader's job is parked again and again. The latest are kept.
 
 
 @dataclass(slots=True)
@@ -98,6 +104,25 @@ class Record:
     last_token: float | None = None
     last_read: float = 0.0
     longest_gap: float = 0.0
+    was_parked: bool = False  # Since its last token.
+    phases: deque[tuple[Phase, float]] = field(default_factory=lambda: deque(maxlen=_MOST_PHASES))
+
+    def __post_init__(self) -> None:
+        self.phases.append(("queued", self.created))
+
+    @property
+    def phase(self) -> Phase:
+        return self.phases[-1][0]
+
+    def enter(self, phase: Phase, now: float) -> None:
+        if phase != self.phase and not self.ending:
+            self.phases.append((phase, now))
+
+    def timeline(self, now: float) -> list[tuple[Phase, float, float]]:
+        """Each phase, with its start and its end."""
+        starts = [start for _, start in self.phases]
+        ends = [*starts[1:], self.ending.time if self.ending else now]
+        return [(phase, start, end) for (phase, start), end in zip(self.phases, ends, strict=True)]
 
     def notify(self) -> None:
         listeners, self.listeners = self.listeners, []

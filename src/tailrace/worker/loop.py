@@ -37,7 +37,8 @@ def _step(link: Link, stepper: Stepper, model: Model, plan: Plan) -> None:
             return
     stepper.scheduler.cost.observe(runs, time.perf_counter() - started, model.attention_seconds)
     stepper.complete(plan, model.logits())
-    if (seconds := time.perf_counter() - started) > _SLOW_FACTOR * plan.budget:
+    stepper.report.step_seconds = seconds = time.perf_counter() - started
+    if seconds > _SLOW_FACTOR * plan.budget:
         stepper.report.slow_step = seconds, plan.tokens
 
 

@@ -1,0 +1,31 @@
+"""How metrics, the dashboard and tracing learn what an engine does."""
+
+from tailrace.engine.record import Record
+
+
+class Observer:
+    """Override what you need. Every call is made on the engine's loop, and must be brief.
+
+    Times are those of the journal's clock.
+    """
+
+    def refused(self) -> None:
+        """A job found the queue full."""
+
+    def opened(self, record: Record) -> None:
+        """Called in the caller's own context."""
+
+    def first_token(self, record: Record, now: float) -> None:
+        """From here on its `cached_tokens` is final."""
+
+    def generated(self, tokens: int, gap: float | None, now: float) -> None:
+        """`gap` is the wait since the job's last step, unless its own reader held it up."""
+
+    def stepped(self, seconds: float, cache_share: float, now: float) -> None:
+        """The worker finished a step, and this share of its cache is now held."""
+
+    def released(self, record: Record, now: float) -> None:
+        """The job has ended, and the worker has let go of it."""
+
+    def restarted(self, cause: str, now: float) -> None:
+        """The worker is being replaced."""

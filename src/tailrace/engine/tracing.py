@@ -1,0 +1,51 @@
+"""An OpenTelemetry span for each job, with a child for each of its phases."""
+
+import time
+
+from opentelemetry import trace
+
+from tailrace.engine.observer import Observer
+from tailrace.engine.record import Record
+
+
+class Tracing(Observer):
+    """Spans go to the program's tracer provider. They hold no prompt and no reply."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._tracer = trace.get_tracer("tailrace")
+        self._spans: dict[Record, trace.Span] = {}
+
+    def opened(self, record: Record) -> None:
+        span = self._tracer.start_span("tailrace.job")
+        if span.is_recording():
+            self._spans[record] = span
+
+    def released(self, record: Record, now: float) -> None:
+        if (span := self._spans.pop(record, None)) is None:
+            return
+        assert record.ending
+        ending, usage, epoch = record.ending, record.usage(), time.time() - now
+        inside = trace.set_span_in_context(span)
+        for phase, start, end in record.timeline(now):
+            child = self._tracer.start_span(phase, inside, start_time=int((epoch + start) * 1e9))
+            child.end(int((epoch + end) * 1e9))
+        span.set_attributes(
+            {
+                "gen_ai.request.model": self._model,
+                "gen_ai.response.finish_reasons": [ending.reason],
+                "gen_ai.usage.input_tokens": usage.prompt_tokens,
+                "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+                "gen_ai.usage.output_tokens": usage.completion_tokens,
+                "tailrace.job.id": record.id,
+                "tailrace.request_id": record.request_id or record.id,
+                "tailrace.longest_gap": record.longest_gap,
+            }
+        )
+        if ending.by:
+            span.set_attribute("tailrace.cancelled_by", ending.by)
+        elif ending.error is not None:
+            # Only its class: a template's error may quote the prompt.
+            span.set_attribute("error.type", type(ending.error).__name__)
+            span.set_status(trace.StatusCode.ERROR)
+        span.end()
