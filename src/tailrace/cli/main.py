@@ -8,7 +8,12 @@ import typer
 from tailrace.cli import bench, chat, convert, perplexity, serve
 from tailrace.core.errors import TailraceError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Help in boxes takes twice as long to appear.
+)
 for command in (serve.serve, chat.chat, bench.bench, convert.convert, perplexity.perplexity):
     app.command()(command)
 
