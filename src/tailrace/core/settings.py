@@ -48,6 +48,12 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ] = -1
     skip_special_tokens: Annotated[bool, about("Leave special tokens out of the text.")] = True
 
+    # How the prompt is read.
+    add_bos_token: Annotated[
+        bool,
+        about("Let the tokeniser add its BOS to a text prompt. Chat leaves it to the template."),
+    ] = True
+
     # When it ends.
     max_tokens: Annotated[
         int,

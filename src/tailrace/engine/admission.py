@@ -65,7 +65,7 @@ async def prepare(
     prompt: Prompt, settings: Settings, owner: str, prompts: Prompts, worker: Ready
 ) -> Request:
     field, vocabulary = "messages" if isinstance(prompt, Chat) else "prompt", prompts.vocabulary
-    ids = await prompts.tokens(prompt, worker.context, field)
+    ids = await prompts.tokens(prompt, worker.context, field, add_bos=settings.add_bos_token)
     if not ids:
         raise InvalidRequest("it is empty", field)
 

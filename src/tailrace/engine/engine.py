@@ -6,12 +6,10 @@ import logging
 import operator
 import os
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import msgspec
 
@@ -35,8 +33,8 @@ from tailrace.engine.log import log, log_ending, logger
 from tailrace.engine.prompts import Prompt, Prompts, chat_prompt, copied
 from tailrace.engine.record import Record
 from tailrace.engine.supervisor import TICK_SECONDS, Supervisor
+from tailrace.engine.threads import in_daemon_thread
 
-Value = TypeVar("Value")
 Messages = Sequence[Mapping[str, Any]]
 
 
@@ -82,9 +80,11 @@ class Engine:
             await self.wait_closed()
             raise EngineUnavailable("The engine was closed while it started.")
 
-    async def close(self, drain: float = 0.0) -> None:
+    async def close(
+        self, drain: float = 0.0, *, reason: str = "the engine is shutting down"
+    ) -> None:
         """Refuses new jobs, gives running ones `drain` seconds, and ends the rest with an error."""
-        self._closed = self._closed or "the engine is shutting down"
+        self._closed = self._closed or reason
         if self._life is None:
             return
         try:
@@ -125,22 +125,45 @@ class Engine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        chat_template: str = "",
+        response_prefix: str = "",
         request_id: str = "",
         owner: str = "",
         **settings: Any,
     ) -> Job:
-        """Replies to messages, rendered by the model's chat template."""
+        """Replies to messages, rendered by `chat_template` or by the model's own."""
         chat = chat_prompt(
-            messages, tools, chat_template_kwargs, add_generation_prompt, continue_final_message
+            messages,
+            tools,
+            chat_template_kwargs,
+            add_generation_prompt,
+            continue_final_message,
+            chat_template,
+            response_prefix,
         )
         return self._submit(chat, request_id, owner, settings)
 
-    async def tokenize(self, prompt: str | Messages, **chat_arguments: Any) -> list[int]:
+    async def tokenize(
+        self, prompt: str | Messages, *, add_bos_token: bool = True, **chat_arguments: Any
+    ) -> list[int]:
         """The tokens that `generate` or `chat` would read, even if too many for the context."""
         prompts, _ = self._open_parts()
         if isinstance(prompt, str) and not chat_arguments:
-            return await prompts.count(copied(prompt, str, "prompt"), "prompt")
+            return await prompts.count(
+                copied(prompt, str, "prompt"), "prompt", add_bos=add_bos_token
+            )
         return await prompts.count(chat_prompt(prompt, **chat_arguments), "messages")
+
+    async def detokenize(
+        self, token_ids: Iterable[int], *, skip_special_tokens: bool = False
+    ) -> str:
+        prompts, _ = self._open_parts()
+        ids = copied(list(token_ids), list[int], "token_ids")
+        prompts.check_ids(ids, "token_ids")
+        skipped = prompts.vocabulary.special if skip_special_tokens else frozenset()
+        return await asyncio.to_thread(
+            lambda: prompts.vocabulary.decode([token for token in ids if token not in skipped])
+        )
 
     def token_bytes(self, token_id: int) -> bytes:
         prompts, _ = self._parts()
@@ -230,8 +253,8 @@ class Engine:
     async def _live(self, loaded: asyncio.Future[None]) -> None:
         """The engine's whole life. However it ends, so does every job and every child process."""
         try:
-            setup = await _in_daemon_thread(self._locate)
-            reading = asyncio.ensure_future(_in_daemon_thread(lambda: Prompts(Path(setup.folder))))
+            setup = await in_daemon_thread(self._locate)
+            reading = asyncio.ensure_future(in_daemon_thread(lambda: Prompts(Path(setup.folder))))
             try:
                 ready = await self._supervisor.launch(setup)
                 self._loaded = await reading, ready
@@ -273,18 +296,3 @@ class Engine:
 def journal_of(engine: Engine) -> Journal:
     """For the server's monitors. A function, since a method would be public for ever."""
     return engine._journal
-
-
-async def _in_daemon_thread(work: Callable[[], Value]) -> Value:
-    """Unlike `asyncio.to_thread`, a download that is under way does not hold up the exit."""
-    outcome: Future[Value] = Future()
-
-    def run() -> None:
-        if outcome.set_running_or_notify_cancel():
-            try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)

@@ -29,6 +29,8 @@ class Chat(msgspec.Struct, frozen=True, kw_only=True):
     variables: dict[str, Any]
     add_generation_prompt: bool
     continue_final_message: bool
+    template: str = ""  # In place of the model's own.
+    response_prefix: str = ""
 
 
 Prompt = str | list[int] | Chat
@@ -50,6 +52,8 @@ def chat_prompt(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
+    chat_template: str = "",
+    response_prefix: str = "",
 ) -> Chat:
     chat = Chat(
         messages=copied(messages, list[dict[str, Any]], "messages"),
@@ -57,6 +61,8 @@ def chat_prompt(
         variables=copied(chat_template_kwargs or {}, dict[str, Any], "chat_template_kwargs"),
         add_generation_prompt=add_generation_prompt and not continue_final_message,
         continue_final_message=continue_final_message,
+        template=copied(chat_template, str, "chat_template"),
+        response_prefix=copied(response_prefix, str, "response_prefix"),
     )
     if not chat.messages or not all(isinstance(each.get("role"), str) for each in chat.messages):
         raise InvalidRequest("at least one message is needed, and each needs a role", "messages")
@@ -86,24 +92,26 @@ class Prompts:
     async def in_thread(self, work: Callable[[], Value]) -> Value:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-    async def count(self, prompt: Prompt, field: str) -> list[int]:
+    async def count(self, prompt: Prompt, field: str, **options: bool) -> list[int]:
         """Tokens for their own sake. One call runs at a time, which leaves a thread for jobs."""
         if self._counting >= _MOST_COUNTING:
             raise QueueFull(f"{self._counting} texts wait to be tokenised. Try again shortly.")
         self._counting += 1
         try:
             async with self._counting_turn:
-                return await self.tokens(prompt, _COUNTABLE_TOKENS, field)
+                return await self.tokens(prompt, _COUNTABLE_TOKENS, field, **options)
         finally:
             self._counting -= 1
 
-    async def tokens(self, prompt: Prompt, context: int, field: str) -> list[int]:
+    async def tokens(
+        self, prompt: Prompt, context: int, field: str, *, add_bos: bool = True
+    ) -> list[int]:
         """Fewer than `context` tokens, or ContextLengthExceeded."""
         whole = True
         if isinstance(prompt, list):
             ids = prompt
         else:
-            plain = isinstance(prompt, str)  # A template writes its own special tokens.
+            plain = add_bos and isinstance(prompt, str)  # A template writes its own BOS.
             text = prompt if isinstance(prompt, str) else await self._render(prompt)
 
             def encode() -> tuple[list[int], bool]:
@@ -129,7 +137,7 @@ class Prompts:
 
     async def _render(self, chat: Chat) -> str:
         config = self.vocabulary.config
-        if not config.templates:
+        if not (chat.template or config.templates):
             raise InvalidRequest(
                 "this model has no chat template; send a prompt instead", "messages"
             )
@@ -141,9 +149,10 @@ class Prompts:
             "tools": chat.tools,
             "add_generation_prompt": chat.add_generation_prompt,
         }
-        text = await self._sandboxes.run(Render(config.templates[name], variables), "messages")
+        template = chat.template or config.templates[name]
+        text = await self._sandboxes.run(Render(template, variables), "messages")
         if not chat.continue_final_message:
-            return text
+            return text + chat.response_prefix
         if _CONTINUE_HERE not in text:
             raise InvalidRequest("the template drops the last message", "continue_final_message")
-        return text.rpartition(_CONTINUE_HERE)[0]
+        return text.rpartition(_CONTINUE_HERE)[0] + chat.response_prefix

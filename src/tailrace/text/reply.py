@@ -37,10 +37,12 @@ class ReplyParser:
         *,
         may_think: bool = False,
         thinking: bool = False,
+        tags: tuple[str, str] = (THINK, END_THINK),
         syntax: Syntax | None = None,
         schemas: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
         self._may_think, self._syntax, self._schemas = may_think, syntax, schemas or {}
+        self._think, self._end_think = tags
         self._opener = _OPENERS.get(syntax) if syntax else None
         self._pending = ""
         self._parts: list[Part] = []
@@ -60,9 +62,9 @@ class ReplyParser:
 
     def _start(self, last: bool) -> bool:
         head = self._pending.lstrip()
-        if self._may_think and head.startswith(THINK):
-            self._pending, self._state = head.removeprefix(THINK), self._reasoning_start
-        elif self._may_think and THINK.startswith(head) and not last:
+        if self._may_think and head.startswith(self._think):
+            self._pending, self._state = head.removeprefix(self._think), self._reasoning_start
+        elif self._may_think and self._think.startswith(head) and not last:
             return False
         else:
             self._state = self._answer_start
@@ -75,7 +77,7 @@ class ReplyParser:
         return bool(self._pending)
 
     def _reasoning(self, last: bool) -> bool:
-        if found := self._pass_on(Reasoning, END_THINK, last):
+        if found := self._pass_on(Reasoning, self._end_think, last):
             self._blank, self._state = "", self._after_reasoning
         return found
 

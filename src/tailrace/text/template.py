@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+from jinja2 import nodes
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -16,7 +17,7 @@ class _GenerationBlock(jinja2.ext.Extension):
 
     tags = {"generation"}
 
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+    def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
@@ -29,15 +30,37 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-@functools.lru_cache(maxsize=8)
-def _compile(source: str) -> jinja2.Template:
+def _environment() -> jinja2.Environment:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment.from_string(source)
+    return environment
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(source: str) -> jinja2.Template:
+    return _environment().from_string(source)
+
+
+def listed_strings(source: str, variable: str) -> list[str]:
+    """What a top-level `set` lists, found without running anything. Raises ValueError."""
+    try:
+        statements = _environment().parse(source).body
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"line {error.lineno}: {error.message}") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    for statement in statements:
+        match statement:
+            case nodes.Assign(target=nodes.Name(name=name), node=nodes.List(items=items)) if (
+                name == variable
+            ):
+                values = [item.value for item in items if isinstance(item, nodes.Const)]
+                return [value for value in values if value and isinstance(value, str)]
+    return []
 
 
 def render(source: str, variables: dict[str, Any]) -> str:
