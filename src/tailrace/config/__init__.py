@@ -1,0 +1,1 @@
+"""The settings of `tailrace serve`, from TabbyAPI's files, the environment and flags."""

@@ -1,0 +1,85 @@
+"""The folders of models, adapters, templates and presets, and names that stay inside them."""
+
+import os
+import re
+from pathlib import Path
+
+from tailrace.config.values import suggestion
+from tailrace.core.errors import InvalidRequest
+
+
+def user_path(written: str) -> Path:
+    """Also reads a path that was written for Windows, whose drives WSL mounts under /mnt."""
+    path = Path(written).expanduser()
+    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long.)
+        return path
+    return Path(
+        re.sub(r"^([A-Za-z]):/", lambda m: f"/mnt/{m[1].lower()}/", written.replace("\\", "/"))
+    ).expanduser()
+
+
+class Folder:
+    """Links in it are followed: only its owner can have made them."""
+
+    def __init__(
+        self, written: str, key: str, *, files: tuple[str, ...] = (), folders: bool = True
+    ) -> None:
+        """`files` are the suffixes of the files that count. Without `folders`, names omit them."""
+        self.path = user_path(written) if written else None
+        self._key, self._suffixes, self._folders = key, files, folders
+
+    def names(self) -> list[str]:
+        try:
+            paths = sorted(self.path.iterdir()) if self.path else []
+        except OSError:
+            return []
+        found = [path for path in paths if not path.name.startswith(".") and self._counts(path)]
+        return list(dict.fromkeys(path.name if self._folders else path.stem for path in found))
+
+    def place(self, name: str, field: str) -> Path:
+        """Where `name` would be. It may come from a request."""
+        parts = re.split(r"[/\\]+", name.strip().rstrip("/\\"))
+        if (
+            any(not part or part.startswith(".") or not _is_plain(part) for part in parts)
+            or len(name) > 1024
+        ):
+            raise InvalidRequest(f"it must be the name of something inside {self._key}", field)
+        if self.path is None:
+            raise InvalidRequest(f"the server was started without {self._key}", field)
+        return self.path.joinpath(*parts).absolute()
+
+    def find(self, name: str, field: str) -> Path:
+        path = self.place(name, field)
+        for candidate in (path, *(Path(f"{path}{suffix}") for suffix in self._suffixes)):
+            if self._counts(candidate):
+                return candidate
+        hint = suggestion(name, self.names()).replace(" Did", "; did")
+        raise InvalidRequest(f"there is no {name[:128]!r} in {self.path}{hint}", field)
+
+    def get(self, name: str) -> Path | None:
+        try:
+            return self.find(name, "")
+        except InvalidRequest:
+            return None
+
+    def _counts(self, path: Path) -> bool:
+        try:
+            return (
+                self._folders
+                if path.is_dir()
+                else path.suffix.lower() in self._suffixes and path.is_file()
+            )
+        except OSError:
+            return False
+
+
+def _is_plain(part: str) -> bool:
+    return part.isprintable() and len(part.encode()) < 240
+
+
+def model_folder(written: str, key: str) -> Folder:
+    return Folder(written, key, files=(".gguf",))
+
+
+TEMPLATES = Folder("templates", "templates/", files=(".jinja",), folders=False)
+PRESETS = Folder("sampler_overrides", "sampler_overrides/", files=(".yml", ".yaml"), folders=False)

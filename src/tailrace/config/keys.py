@@ -1,0 +1,247 @@
+"""Every key of config.yml, declared once. Each is also a flag and a variable."""
+
+from typing import Annotated, Any, Literal, NamedTuple, get_args
+
+from msgspec import Meta, Struct, field
+
+from tailrace.core.fields import about, fields_of
+from tailrace.core.options import Options
+
+Names = tuple[str, ...]
+
+
+class Lora(Struct, frozen=True):
+    name: str
+    scaling: Annotated[float, Meta(ge=-100, le=100)] = 1.0
+
+
+def seconds(description: str) -> Meta:
+    return about(description, ge=0, le=1e9)
+
+
+class Network(Struct):
+    host: Annotated[str, about("Any but loopback needs a key.")] = "127.0.0.1"
+    port: Annotated[int, about("0 takes any free port.", ge=0, le=65535)] = 5000
+    api_key: Annotated[Names, about("A key for clients. Repeatable.")] = ()
+    admin_key: Annotated[Names, about("One that may also change the server. Repeatable.")] = ()
+    disable_auth: Annotated[bool, about("Ask for no key, on any host.")] = False
+    allow_origin: Annotated[
+        Names, about("A web origin that may use the server, or `*`. Repeatable.")
+    ] = ()
+    api_servers: Annotated[
+        tuple[Literal["oai", "kobold"], ...], about("The APIs that generate: `oai`, `kobold`.")
+    ] = ("oai",)
+    sse_ping_interval: Annotated[
+        float, seconds("Seconds of silence before a stream gets a comment. 0 is never.")
+    ] = 5.0
+    drain_timeout: Annotated[float, seconds("Seconds that running requests get after SIGTERM.")] = (
+        20.0
+    )
+
+
+class Logging(Struct):
+    log_format: Annotated[Literal["plain", "json"], about("On stderr.")] = "plain"
+    log_prompt: Annotated[bool, about("Log each prompt and its reply.")] = False
+    log_generation_params: Annotated[bool, about("Log each request's settings.")] = False
+    log_requests: Annotated[bool, about("Log each request's path and body.")] = False
+    log_chat_completion_requests: Annotated[bool, about("The same, for chat only.")] = False
+
+
+class Serving(Struct):
+    model_dir: Annotated[str, about("The folder of models that an admin may load.")] = "models"
+    model_name: Annotated[str, about("The one to start with, or a Hugging Face name.")] = ""
+    inline_model_loading: Annotated[
+        bool, about("An admin's request loads the model that it names.")
+    ] = False
+    use_dummy_models: Annotated[bool, about("List and accept `dummy_model_names`.")] = False
+    dummy_model_names: Annotated[Names, about("For clients that insist on a name.")] = (
+        "gpt-3.5-turbo",
+    )
+    use_as_default: Annotated[Names, about("Keys that later loads inherit.")] = ()
+    switch_timeout: Annotated[
+        float, seconds("Seconds that running requests get before their model is replaced.")
+    ] = 120.0
+    idle_unload: Annotated[
+        float, seconds("Unload after these idle seconds, and load again on demand. 0 is never.")
+    ] = 0.0
+
+
+class Load(Struct):
+    max_seq_len: Annotated[
+        int, about("`context`, but capped at what the model can do.", ge=-1, le=1 << 24)
+    ] = 0
+    cache_size: Annotated[int, about("`cache_tokens`.", ge=0, le=1 << 30)] = 0
+    max_batch_size: Annotated[int, about("`max_batch`, but capped at its limit.", ge=0)] = 0
+    prompt_template: Annotated[str, about("A chat template in templates/.")] = ""
+    template_vars_default: Annotated[
+        dict[str, Any], about("Template variables that a request may replace.")
+    ] = field(default_factory=dict)
+    template_vars_force: Annotated[dict[str, Any], about("Those that it may not.")] = field(
+        default_factory=dict
+    )
+    force_enable_thinking: Annotated[bool, about("Force `enable_thinking`.")] = False
+    reasoning: Annotated[
+        bool | None, about("Split reasoning from the reply. Unset: if the template has its tag.")
+    ] = None
+    reasoning_start_token: Annotated[str, about("Opens reasoning.", max_length=64)] = "<think>"
+    reasoning_end_token: Annotated[str, about("Closes it.", max_length=64)] = "</think>"
+    start_in_reasoning: Annotated[
+        Literal["auto", "always", "never"], about("Whether the prompt has opened it.")
+    ] = "auto"
+    tool_format: Annotated[str, about("The form of tool calls. Unset: the template's.")] = ""
+
+
+class DraftFolder(Struct):
+    draft_model_dir: Annotated[str, about("The folder of draft models.")] = "models"
+
+
+class Draft(Struct):
+    draft_model_name: Annotated[str, about("The one to speculate with.")] = ""
+    draft_mode: Annotated[
+        Literal["model", "ngram", "mtp", "disabled"], about("What to speculate from.")
+    ] = "model"
+
+
+class Loras(Struct):
+    lora_dir: Annotated[str, about("The folder of LoRA adapters.")] = "loras"
+    loras: Annotated[
+        tuple[Lora, ...], about("Those to apply: names, or each a `name` and `scaling`.")
+    ] = ()
+
+
+class Embeddings(Struct):
+    embedding_model_dir: Annotated[str, about("The folder of embedding models.")] = "models"
+    embedding_model_name: Annotated[
+        str, about("The one to start with, a folder, or a Hugging Face name.", "embedding_model")
+    ] = ""
+
+
+class Sampling(Struct):
+    override_preset: Annotated[str, about("A preset in sampler_overrides/.")] = ""
+
+
+class Developer(Struct):
+    disable_request_streaming: Annotated[bool, about("Send every reply whole.")] = False
+
+
+class Key(NamedTuple):
+    section: str
+    annotation: Any
+    default: Any
+    help: str
+    aliases: Names = ()
+    instead: str = ""  # Set for a key of TabbyAPI's that has no effect: what happens instead.
+
+    @property
+    def kind(self) -> Any:
+        return get_args(self.annotation)[0]
+
+
+def _declared(section: str, *tables: type[Struct]) -> dict[str, Key]:
+    return {
+        name: Key(section, each.annotation, each.default, each.meta.description or "", each.aliases)
+        for table in tables
+        for name, each in fields_of(table).items()
+    }
+
+
+def _unused(section: str, instead: str, **needless: Any) -> dict[str, Key]:
+    """Each comes with the value, if there is one, that asks for what happens anyway."""
+    return {
+        name: Key(
+            section, Annotated[bool if isinstance(value, bool) else Any, ""], value, "", (), instead
+        )
+        for name, value in needless.items()
+    }
+
+
+ON_THE_CPU = "no GPU is in use, so the model runs on the CPU"
+GPU_KEYS = {
+    "tensor_parallel": False,
+    "gpu_split_auto": False,
+    "autosplit_reserve": None,
+    "gpu_split": None,
+}
+
+_UNUSED = [
+    _unused("network", "tracebacks go to the log only", send_tracebacks=False),
+    _unused("network", "nothing is ever fetched for a request", disable_fetch_requests=False),
+    _unused("model", "steps are sized by a time budget", chunk_size=None),
+    _unused("model", "cache pages are always taken as they are needed", output_chunking=True),
+    _unused("model", "images are refused", vision=False),
+    _unused("model", ON_THE_CPU, **GPU_KEYS, backend=None),
+    _unused("model", "the backend chooses how devices talk", tensor_parallel_backend="native"),
+    _unused("model", "experts stay with their layer", cpu_moe_offload_layers="0"),
+    _unused("model", "calls are read only after reasoning", tool_calls_in_reasoning=False),
+    _unused(
+        "model",
+        "only max_tokens limits reasoning",
+        reasoning_budget_tokens=None,
+        reasoning_budget_message=None,
+    ),
+    _unused("model", "its channels stay in the text", harmony=False, muse_glimmer=False),
+    _unused(
+        "draft_model",
+        "the draft model keeps its own positions",
+        draft_rope_scale="1.0",
+        draft_rope_alpha=None,
+    ),
+    _unused("draft_model", "both models use cache_mode", draft_cache_mode=None),
+    _unused("draft_model", "the draft model goes where the model does", draft_gpu_split=None),
+    _unused(
+        "draft_model",
+        "drafts are sized by what they are measured to gain",
+        draft_num_tokens=None,
+        dynamic_draft=True,
+        ngram_match_min=None,
+    ),
+    _unused("embeddings", "embeddings run on the CPU", embeddings_device="cpu"),
+    _unused(
+        "memory",
+        "there is one cache, of cache_size",
+        sysmem_recurrent_cache="0",
+        sysmem_kv_cache="0",
+    ),
+    _unused("memory", "the backend's own allocator is used", cuda_malloc_async=False),
+    _unused("developer", "the backend's own allocator is used", cuda_malloc_backend=False),
+    _unused("developer", "there is no version check to skip", unsafe_launch=False),
+    _unused("developer", "asyncio's own loop is used", uvloop=False),
+    _unused(
+        "developer", "the priority is left to nice or systemd", realtime_process_priority=False
+    ),
+    _unused(
+        "developer",
+        "the log goes to stderr; see log_format",
+        seqlog=False,
+        seqlog_server_url="http://localhost:5341",
+        seqlog_api_key=None,
+    ),
+]
+_USED = (
+    _declared("network", Network)
+    | _declared("logging", Logging)
+    | _declared("model", Serving, Load, Options)
+    | _declared("draft_model", DraftFolder, Draft)
+    | _declared("lora", Loras)
+    | _declared("embeddings", Embeddings)
+    | _declared("sampling", Sampling)
+    | _declared("developer", Developer)
+)
+KEYS = _USED | {name: key for keys in _UNUSED for name, key in keys.items() if name not in _USED}
+SECTIONS = list(dict.fromkeys(key.section for key in KEYS.values()))
+SECRETS = ("api_key", "admin_key", "seqlog_api_key")
+FOLDERS = [name for name in KEYS if name.endswith("_dir")]
+
+# TabbyAPI's names for engine options. Setting either of a pair unsets the other.
+TWINS = {
+    "max_seq_len": "context",
+    "cache_size": "cache_tokens",
+    "max_batch_size": "max_batch",
+    "draft_model_name": "draft_model",
+}
+# What a load request or a tabby_config.yml may set. Only `use_as_default` hands these on.
+PER_MODEL = frozenset(
+    {*fields_of(Load), *fields_of(Draft), *TWINS.values(), *GPU_KEYS}
+    | {"cache_mode", "rope_scale", "rope_alpha", "num_experts_per_token"}
+    | {name for name, key in KEYS.items() if key.instead and key.section.endswith("model")}
+) - {"max_batch"}

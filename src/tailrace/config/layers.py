@@ -1,0 +1,131 @@
+"""Settings with their sources: defaults, below config.yml, below the environment, below flags."""
+
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, get_origin
+
+from tailrace.config.keys import FOLDERS, KEYS, SECTIONS, TWINS
+from tailrace.config.values import converted, is_blank, suggestion, usual_name
+from tailrace.core.errors import StartupError
+
+if TYPE_CHECKING:
+    from tailrace.config.yaml_file import Entry
+
+CONFIG_FILE = Path("config.yml")
+MODEL_ARGUMENT = "the MODEL argument"
+
+_TWIN_OF = TWINS | {ours: theirs for theirs, ours in TWINS.items()}
+_NAME_OF = {alias: name for name, key in KEYS.items() for alias in (name, *key.aliases)}
+# Sections that early versions of TabbyAPI kept inside `model`.
+_NESTED = {"draft": "draft_model", "draft_model": "draft_model", "lora": "lora"}
+
+
+class Setting(NamedTuple):
+    value: Any
+    source: str
+
+
+class Config:
+    def __init__(self) -> None:
+        self.given: dict[str, Setting] = {}
+        self.notes: list[str] = []  # For the user: what was not understood.
+        self.has_folder = True  # False for a bare `tailrace serve MODEL`, which reads no file.
+
+    def __getitem__(self, name: str) -> Any:
+        return self.given[name].value if name in self.given else KEYS[name].default
+
+    def set(self, name: str, value: object, source: str) -> None:
+        """A blank leaves the key as it was."""
+        try:
+            value = converted(name, value)
+        except (ValueError, StartupError) as error:
+            raise StartupError(f"{source}: {name}: {str(error).rstrip('.')}.") from None
+        if value is not None:
+            self._put(name, Setting(value, source))
+
+    def take(self, other: "Config", names: Collection[str] = KEYS) -> None:
+        for name, setting in other.given.items():
+            if name in names:
+                self._put(name, setting)
+
+    def read_sections(self, entries: "Iterable[Entry]") -> None:
+        for entry in entries:
+            section = usual_name(entry.name)
+            if section not in SECTIONS:
+                self._note_unknown(entry, SECTIONS)
+            elif entry.children is not None:
+                self.read_section(section, entry.children)
+            elif not is_blank(entry.text):
+                raise StartupError(f"{entry.source}: {section} is a section: indent keys under it.")
+
+    def read_section(self, section: str, entries: "Iterable[Entry]") -> None:
+        own = [name for name, key in KEYS.items() if key.section == section]
+        seen: dict[str, str] = {}
+        for entry in entries:
+            name = usual_name(entry.name)
+            if section == "logging" and f"log_{name}" in own:
+                name = f"log_{name}"
+            name = _NAME_OF.get(name, name)
+            if section == "model" and name in _NESTED and not isinstance(entry.text, str):
+                self.read_section(_NESTED[name], entry.children or ())
+            elif name not in own:
+                self._note_unknown(entry, own)
+            elif not is_blank(entry.text):
+                if name in seen:
+                    self.notes.append(f"{entry.source}: {name} replaces that of {seen[name]}.")
+                seen[name] = entry.source
+                free_form = get_origin(KEYS[name].kind) is dict
+                self.set(name, entry.typed if free_form else entry.text, entry.source)
+
+    def read_environment(self, environment: Mapping[str, str]) -> None:
+        known = {f"TABBY_{key.section}_{name}".upper(): name for name, key in KEYS.items()}
+        # Kubernetes makes other TABBY_ variables, for a service of that name.
+        prefixes = tuple(f"TABBY_{section.upper()}_" for section in SECTIONS)
+        for variable, value in environment.items():
+            if name := known.get(variable.upper()):
+                self.set(name, value, variable)
+            elif variable.upper().startswith(prefixes):
+                self.notes.append(f"{variable} is no setting.{suggestion(variable, known)}")
+        for name in ("api_key", "admin_key"):
+            variable = f"TAILRACE_{name.upper()}"
+            self.set(name, environment.get(variable, "").split(), variable)
+
+    def _put(self, name: str, setting: Setting) -> None:
+        self.given.pop(_TWIN_OF.get(name, name), None)
+        self.given[name] = setting
+
+    def _note_unknown(self, entry: "Entry", neighbours: Iterable[str]) -> None:
+        name = usual_name(entry.name)
+        if name in KEYS:
+            hint = f" It belongs under `{KEYS[name].section}:`."
+        else:
+            hint = suggestion(name, neighbours) or suggestion(name, KEYS)
+        self.notes.append(f"{entry.source}: {entry.name[:64]!r} is ignored.{hint}")
+
+
+def load_config(
+    model: str | None, file: Path | None, flags: Mapping[str, Any], environment: Mapping[str, str]
+) -> Config:
+    config = Config()
+    config.has_folder = model is None or file is not None
+    if file or (config.has_folder and CONFIG_FILE.exists()):
+        from tailrace.config.yaml_file import read_yaml
+
+        config.read_sections(read_yaml(file or CONFIG_FILE))
+    elif CONFIG_FILE.exists():
+        config.notes.append(f"{CONFIG_FILE} is not read, because a model is named. Add --config.")
+    config.read_environment(environment)
+    for name, value in flags.items():
+        if name.endswith("_key") and isinstance(value, list) and any(map(is_blank, value)):
+            raise StartupError("A key is blank. Give it a value, or leave the flag out.")
+        if isinstance(value, list) and len(value) == 1:
+            (value,) = value  # It may spell a whole list.
+        config.set(name, value, f"--{name.replace('_', '-')}")
+    if model is not None:
+        if not model.strip():
+            raise StartupError("The model's name is blank. Give a folder, or owner/name.")
+        config.given["model_name"] = Setting(model, MODEL_ARGUMENT)
+    if not config.has_folder:
+        for name in FOLDERS:
+            config.given.setdefault(name, Setting("", "default"))
+    return config
