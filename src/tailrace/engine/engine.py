@@ -56,6 +56,7 @@ class Engine:
         self._life: asyncio.Task[None] | None = None
         self._loaded: tuple[Prompts, Ready] | None = None
         self._preparing: set[asyncio.Task[None]] = set()
+        self._traced = False
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -231,6 +232,7 @@ class Engine:
         settings = validated(Settings, prompts.vocabulary.config.defaults | given)
         admission.check_settings(settings, prompts, self._options.max_batch)
         labels = copied(request_id, str, "request_id")[:128], copied(owner, str, "owner")
+        self._trace()
         record = self._journal.open(settings, *labels)
         task = asyncio.create_task(self._prepare(record, prompt, settings))
         self._preparing.add(task)
@@ -263,7 +265,6 @@ class Engine:
                 await asyncio.gather(reading, return_exceptions=True)
             for warning in ready.warnings:
                 log(logging.WARNING, warning)
-            self._trace()
             self._supervisor.connect()
             loaded.set_result(None)
             await self._supervisor.run(setup, ready)
@@ -281,9 +282,10 @@ class Engine:
 
     def _trace(self) -> None:
         """A program that collects spans has imported OpenTelemetry. Others need not pay for it."""
-        if "opentelemetry.trace" in sys.modules:
+        if not self._traced and "opentelemetry.trace" in sys.modules:
             from tailrace.engine.tracing import Tracing
 
+            self._traced = True
             self._journal.observers.append(Tracing(self.info.name))
 
     def _locate(self) -> Setup:

@@ -143,6 +143,9 @@ class Journal:
     def apply(self, report: Report) -> None:
         now = self.clock()
         self.pages_in_use = report.pages_in_use
+        if report.step_seconds is not None:
+            for observer in self.observers:
+                observer.stepped(report.step_seconds)
         for status in report.statuses:
             self._apply_status(status, now)
         for number, scores in report.scores:

@@ -21,8 +21,8 @@ class Observer:
     def generated(self, tokens: int, gap: float | None, now: float) -> None:
         """`gap` is the wait since the job's last step, unless its own reader held it up."""
 
-    def stepped(self, seconds: float, cache_share: float, now: float) -> None:
-        """The worker finished a step, and this share of its cache is now held."""
+    def stepped(self, seconds: float) -> None:
+        """The worker finished a step."""
 
     def released(self, record: Record, now: float) -> None:
         """The job has ended, and the worker has let go of it."""

@@ -139,10 +139,5 @@ class Supervisor:
                 seconds, tokens = event.slow_step
                 log(logging.WARNING, "slow step", seconds=round(seconds, 2), tokens=tokens)
             self._journal.apply(event)
-            if event.step_seconds is not None:
-                assert isinstance(self._greeting, Ready)
-                share = event.pages_in_use / self._greeting.pages
-                for observer in self._journal.observers:
-                    observer.stepped(event.step_seconds, share, self._journal.clock())
         elif isinstance(event, Ready | Refused):
             self._greeting = event
