@@ -31,7 +31,7 @@ from tailrace.engine.job import Job, call_soon, is_current
 from tailrace.engine.journal import Journal
 from tailrace.engine.log import log, log_ending, logger
 from tailrace.engine.prompts import Prompt, Prompts, chat_prompt, copied
-from tailrace.engine.record import Record
+from tailrace.engine.record import REQUEST_ID_LENGTH, Record
 from tailrace.engine.supervisor import TICK_SECONDS, Supervisor
 from tailrace.engine.threads import in_daemon_thread
 
@@ -231,7 +231,10 @@ class Engine:
                 given[name] = [given[name]]
         settings = validated(Settings, prompts.vocabulary.config.defaults | given)
         admission.check_settings(settings, prompts, self._options.max_batch)
-        labels = copied(request_id, str, "request_id")[:128], copied(owner, str, "owner")
+        labels = (
+            copied(request_id, str, "request_id")[:REQUEST_ID_LENGTH],
+            copied(owner, str, "owner"),
+        )
         self._trace()
         record = self._journal.open(settings, *labels)
         task = asyncio.create_task(self._prepare(record, prompt, settings))

@@ -21,6 +21,7 @@ from tailrace.core.protocol import Committed, Output, Request
 
 Phase = Literal["queued", "prefill", "decoding", "parked"]
 
+REQUEST_ID_LENGTH = 128
 _MOST_PHASES = 32  # A slow reader's job is parked again and again. The latest are kept.
 
 

@@ -10,21 +10,34 @@ from starlette.responses import Response
 
 from tailrace.api.errors import Refusal
 from tailrace.engine.engine import Engine
+from tailrace.server.dashboard.routes import add_dashboard
 from tailrace.server.endpoints import Endpoints
 from tailrace.server.host import Host
 from tailrace.server.keys import Keys
+from tailrace.server.metrics import add_metrics
 from tailrace.server.origins import OriginGuard
+from tailrace.server.request_id import REPLY_HEADERS, RequestIds
 from tailrace.server.responses import error_response
 from tailrace.server.routes import add_routes
+from tailrace.server.spans import APP_TELEMETRY, export_spans
 
 
 def build_app(
     engine: Engine, api_keys: list[str], admin_keys: list[str], origins: list[str]
 ) -> FastAPI:
+    export_spans()
     # The documentation pages would load their scripts from another site.
-    app = FastAPI(title="tailrace", version=version("tailrace"), docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="tailrace",
+        version=version("tailrace"),
+        docs_url=None,
+        redoc_url=None,
+        telemetry=APP_TELEMETRY,
+    )
     host, endpoints = Host(engine), Endpoints(Keys(api_keys, admin_keys))
     add_routes(endpoints, host)
+    add_metrics(endpoints, host)
+    add_dashboard(endpoints, host)
     app.include_router(endpoints.router)
 
     @app.exception_handler(HTTPException)
@@ -42,7 +55,9 @@ def build_app(
         allow_origins=origins if origins or keyless else ["*"],
         allow_methods=["*"],
         allow_headers=["*"],
+        expose_headers=REPLY_HEADERS,
     )
     if keyless:
         app.add_middleware(OriginGuard, allowed=origins)
+    app.add_middleware(RequestIds)
     return app

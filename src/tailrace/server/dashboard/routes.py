@@ -1,0 +1,87 @@
+"""The page's files, and the two routes that only it uses."""
+
+import heapq
+import itertools
+import time
+from pathlib import Path
+from typing import get_args
+
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+
+from tailrace.api.body import WIRE_SETTINGS
+from tailrace.api.errors import Refusal
+from tailrace.engine.engine import journal_of
+from tailrace.server.dashboard.history import History, row_of
+from tailrace.server.endpoints import Endpoints
+from tailrace.server.host import Host
+from tailrace.server.keys import Identity
+from tailrace.server.responses import error_response, json_response
+from tailrace.server.status import status_of
+
+_STATIC = Path(__file__).with_name("static")
+_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = {
+    # Nothing comes from another site, and the browser refuses to parse any string as markup.
+    "content-security-policy": (
+        "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+_MOST_JOBS = 50
+_MOST_ENDINGS = 12
+
+
+def add_dashboard(endpoints: Endpoints, host: Host) -> None:
+    history = History()
+    host.watch(lambda engine: journal_of(engine).observers.append(history))
+    files = {f.relative_to(_STATIC).as_posix(): f for f in _STATIC.rglob("*") if f.suffix in _TYPES}
+
+    async def file(request: Request) -> Response:
+        if (path := files.get(request.path_params.get("name", "index.html"))) is None:
+            return error_response(Refusal(404, "unknown_route", "The dashboard has no such file."))
+        return FileResponse(path, headers=_HEADERS, media_type=_TYPES[path.suffix])
+
+    async def state(_: Request, identity: Identity) -> Response:
+        """All that the dashboard shows. Its shape may change."""
+        now = time.monotonic()
+        live = journal_of(host.engine).live.values() if host.engine else ()
+        jobs = [record for record in live if identity.admin or record.owner == identity.owner]
+        shown = heapq.nsmallest(_MOST_JOBS, jobs, key=lambda record: record.phase == "queued")
+        endings = (row for row in history.endings if identity.admin or row.owner == identity.owner)
+        return json_response(
+            {
+                "now": now,
+                "admin": identity.admin,
+                "status": status_of(host),
+                "jobs": [row_of(record, now) for record in sorted(shown, key=lambda r: r.number)],
+                "more_jobs": len(jobs) - len(shown),
+                "endings": list(itertools.islice(endings, _MOST_ENDINGS)),
+                "restarts": list(history.restarts),
+                "restart_count": history.restart_count,
+                "charts": history.charts(now),
+            }
+        )
+
+    async def settings(*_: object) -> Response:
+        """The numeric settings, for the dashboard's chat. Its shape may change."""
+        return json_response(
+            [
+                {"name": name, "about": meta.description, "whole": kind is int}
+                | {"least": meta.ge, "most": meta.le}
+                for name, (annotation, _, meta) in WIRE_SETTINGS.items()
+                if (kind := get_args(annotation)[0]) in (int, float) and name != "n"
+            ]
+        )
+
+    endpoints.add("GET", "/dashboard/state", state)
+    endpoints.add("GET", "/dashboard/settings", settings, level="anyone")
+    for path in ("/", "/dashboard/static/{name:path}"):
+        endpoints.router.add_api_route(path, file, include_in_schema=False)

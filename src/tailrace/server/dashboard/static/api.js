@@ -1,0 +1,41 @@
+// Calls to the server. The key is kept for as long as the tab is open.
+
+export const key = {
+  get: () => sessionStorage.getItem("key"),
+  set: (value) => sessionStorage.setItem("key", value),
+  forget: () => sessionStorage.removeItem("key"),
+};
+
+const PATIENCE_MS = 5000;
+
+/** Throws an Error with the server's own message, and its `status`. */
+export async function call(method, path, body, signal = AbortSignal.timeout(PATIENCE_MS)) {
+  const headers = body ? { "content-type": "application/json" } : {};
+  if (key.get()) {
+    const bytes = new TextEncoder().encode(key.get()); // A header holds bytes, not characters.
+    headers.authorization = `Bearer ${String.fromCharCode(...bytes)}`;
+  }
+  const response = await fetch(path, { method, headers, signal, body: JSON.stringify(body) });
+  if (response.ok) return response;
+  const reply = await response.json().catch(() => null); // A proxy's error page is not JSON.
+  const message = reply?.error?.message ?? `The server answered ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status });
+}
+
+export const get = async (path) => (await call("GET", path)).json();
+
+/** Yields the data of each server-sent event, and throws at an error event. */
+export async function* stream(path, body, signal = null) {
+  const response = await call("POST", path, body, signal);
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (unfinished + read.value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines.filter((each) => each.startsWith("data: {"))) {
+      const data = JSON.parse(line.slice("data: ".length));
+      if (data.error) throw new Error(data.error.message);
+      yield data;
+    }
+  }
+}

@@ -1,0 +1,77 @@
+// Loads and unloads models, through TabbyAPI's admin routes.
+
+import { call, get, stream } from "./api.js";
+import { byId, element, setText, syncRows } from "./dom.js";
+
+let names = [];
+let loaded = null;
+let busy = false;
+
+async function load(name) {
+  const body = { model_name: name, skip_queue: byId("skip-queue").checked };
+  let finished = false;
+  for await (const { module, modules, status } of stream("v1/model/load", body)) {
+    Object.assign(byId("load-progress"), { max: modules, value: module });
+    finished = status === "finished";
+  }
+  if (!finished) throw new Error("The connection closed before the model had loaded.");
+}
+
+async function change(name) {
+  const unloading = name === loaded;
+  if (unloading && !confirm(`Unload ${name}? Its running jobs will end.`)) return;
+  setText(byId("models-problem"), "");
+  setText(byId("loading"), `${unloading ? "Unloading" : "Loading"} ${name}…`);
+  byId("load-progress").removeAttribute("value");
+  byId("models-heading").focus(); // Its button is about to be disabled.
+  setBusy(true);
+  try {
+    await (unloading ? call("POST", "v1/model/unload", undefined, null) : load(name));
+    loaded = unloading ? null : name;
+  } catch (error) {
+    setText(byId("models-problem"), error.message);
+  }
+  setText(byId("loading"), "");
+  setBusy(false);
+}
+
+function setBusy(value) {
+  busy = value;
+  byId("load-progress").hidden = !busy;
+  showModels(loaded);
+}
+
+function modelRow({ id }) {
+  const button = element("button");
+  button.addEventListener("click", () => change(id));
+  return element("li", "", element("span", "name", id), button);
+}
+
+export function showModels(current) {
+  loaded = current;
+  const all = loaded && !names.includes(loaded) ? [loaded, ...names] : names;
+  const items = all.map((id) => ({ id }));
+  syncRows(
+    byId("model-list"),
+    items,
+    modelRow,
+    ({ firstChild: name, lastChild: button }, { id }) => {
+      name.classList.toggle("good", id === loaded);
+      setText(button, id === loaded ? "Unload" : "Load");
+      button.ariaLabel = `${button.textContent} ${id}`;
+      button.disabled = busy;
+    },
+  );
+  const alone = all.every((name) => name === loaded);
+  setText(byId("models-note"), alone ? "The folders in --model-dir are listed here." : "");
+}
+
+export async function openModels() {
+  try {
+    names = (await get("v1/model/list")).data.map((card) => card.id);
+    setText(byId("models-problem"), "");
+  } catch (error) {
+    setText(byId("models-problem"), error.message);
+  }
+  showModels(loaded);
+}

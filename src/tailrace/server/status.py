@@ -1,0 +1,37 @@
+"""The server at this moment, in the figures that /metrics and the dashboard share."""
+
+import contextlib
+from typing import get_args
+
+from msgspec import Struct
+
+from tailrace.core.errors import EngineUnavailable
+from tailrace.core.options import PAGE_TOKENS
+from tailrace.engine.engine import journal_of
+from tailrace.engine.record import Phase
+from tailrace.server.host import Host
+
+
+class Status(Struct):
+    problem: str | None
+    jobs: dict[Phase, int]
+    model: str | None = None  # None until one has loaded.
+    oldest_wait: float = 0.0
+    cache_used: int = 0  # In tokens.
+    cache_capacity: int = 0
+
+
+def status_of(host: Host) -> Status:
+    status = Status(host.problem, dict.fromkeys(get_args(Phase), 0))
+    if host.engine is None:
+        return status
+    with contextlib.suppress(EngineUnavailable):
+        status.model, status.cache_capacity = host.engine.info.name, host.engine.info.cache_tokens
+    journal = journal_of(host.engine)
+    now, status.cache_used = journal.clock(), journal.pages_in_use * PAGE_TOKENS
+    for record in journal.live.values():
+        phase, since = record.phases[-1]
+        status.jobs[phase] += 1
+        if phase == "queued":
+            status.oldest_wait = max(status.oldest_wait, now - since)
+    return status

@@ -1,0 +1,14 @@
+"""Programs that some tests need, and that a developer may not have."""
+
+import os
+import shutil
+
+import pytest
+
+
+def program(*names):
+    """The path of the first that is installed. Only CI fails without one."""
+    found = next(filter(None, map(shutil.which, names)), None)
+    if found is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
+    return found
