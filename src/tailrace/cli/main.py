@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tailrace.cli import bench, chat, convert, perplexity, serve
+from tailrace.cli import batch, bench, chat, convert, perplexity, serve
 from tailrace.core.errors import TailraceError
 
 app = typer.Typer(
@@ -14,7 +14,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # Help in boxes takes twice as long to appear.
 )
-for command in (serve.serve, chat.chat, bench.bench, convert.convert, perplexity.perplexity):
+for command in (
+    serve.serve,
+    chat.chat,
+    batch.batch,
+    bench.bench,
+    convert.convert,
+    perplexity.perplexity,
+):
     app.command()(command)
 
 

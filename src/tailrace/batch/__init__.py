@@ -1,0 +1,1 @@
+"""Answers a file of requests in OpenAI's batch format."""

@@ -1,0 +1,90 @@
+"""Reads the input. A fault in a line is kept with that line."""
+
+import codecs
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from tailrace.api import body
+from tailrace.api.reply import Json
+from tailrace.core.errors import InvalidRequest, StartupError
+
+ID_PREFIX = "batch_req_"
+
+
+class Line(NamedTuple):
+    number: int
+    data: bytes
+
+
+class Envelope(Struct):
+    url: str
+    body: dict[str, Any]
+    method: str = "POST"
+
+
+def read(path: Path) -> list[Line]:
+    """All but the blank ones."""
+    data = path.read_bytes()
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        try:
+            data = data.decode("utf-16").encode()
+        except UnicodeDecodeError as error:
+            raise StartupError(f"{path} cannot be read ({error}). Save it as UTF-8.") from None
+    stripped = (line.removeprefix(codecs.BOM_UTF8).strip() for line in data.splitlines())
+    return [Line(number, line) for number, line in enumerate(stripped, 1) if line]
+
+
+def identified(lines: list[Line], model: str) -> dict[str, Line]:
+    """An id follows from the model and the line's text, so lines may be added between runs."""
+    seen: Counter[bytes] = Counter()
+    found = {}
+    for line in lines:
+        seen[line.data] += 1
+        salt = f"{Path(model).resolve().name!a} {seen[line.data]} ".encode()
+        found[ID_PREFIX + hashlib.sha256(salt + line.data).hexdigest()[:32]] = line
+    return found
+
+
+def fields_of(line: Line) -> Json:
+    if len(line.data) > body.MAX_BODY_BYTES:
+        raise InvalidRequest(f"The line is over {body.MAX_BODY_BYTES} bytes.")
+    return body.decode(line.data)
+
+
+def custom_id(fields: Json) -> str | int:
+    label = fields.get("custom_id")
+    if isinstance(label, bool) or not isinstance(label, str | int):
+        raise InvalidRequest("it is required, as a string or an integer", "custom_id")
+    return label
+
+
+def first_uses(lines: list[Line]) -> dict[str | int, int]:
+    """The number of the first line that has each custom_id."""
+    first: dict[str | int, int] = {}
+    for line, fields in _readable(lines):
+        try:
+            first.setdefault(custom_id(fields), line.number)
+        except InvalidRequest:
+            continue
+    return first
+
+
+def first_model(lines: list[Line]) -> str | None:
+    for _, fields in _readable(lines):
+        match fields:
+            case {"body": {"model": str(name)}} if name:
+                return name
+    return None
+
+
+def _readable(lines: list[Line]) -> Iterator[tuple[Line, Json]]:
+    for line in lines:
+        try:
+            yield line, fields_of(line)
+        except InvalidRequest:
+            continue

@@ -1,0 +1,86 @@
+"""Keeps the engine's batch full until every line has its answer."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+from tailrace.api import body
+from tailrace.api.dialects import DIALECTS
+from tailrace.api.errors import describe, error_body
+from tailrace.api.reply import Caller, Json
+from tailrace.batch import lines
+from tailrace.batch.lines import Envelope, Line
+from tailrace.core.errors import EngineUnavailable, InvalidRequest, TailraceError
+from tailrace.engine.engine import Engine
+
+logger = logging.getLogger("tailrace")
+
+
+class Answerer:
+    """Of `every_line`, the first with a custom_id owns it. `only_model` refuses other names."""
+
+    def __init__(self, engine: Engine, every_line: list[Line], only_model: str | None) -> None:
+        self._engine, self._only_model = engine, only_model
+        self._first_uses = lines.first_uses(every_line)
+
+    async def answer_all(
+        self, waiting: dict[str, Line], at_once: int, write: Callable[[Json], None]
+    ) -> None:
+        shared = iter(waiting.items())
+
+        async def take_turns() -> None:
+            for answer_id, line in shared:
+                write(await self._answer(answer_id, line))
+                await asyncio.sleep(0)  # A long run of bad lines must not hold up the engine.
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(at_once):
+                    group.create_task(take_turns())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _answer(self, answer_id: str, line: Line) -> Json:
+        answer: Json = {"id": answer_id, "custom_id": None, "response": None, "error": None}
+        try:
+            fields = lines.fields_of(line)
+            answer["custom_id"] = label = lines.custom_id(fields)
+            if (first := self._first_uses[label]) != line.number:
+                raise InvalidRequest(f"line {first} has it already", "custom_id")
+            status, reply = 200, await self._reply(body.convert(fields, Envelope), answer_id)
+        except EngineUnavailable:
+            raise  # No fault of the line, which the next run will take up.
+        except Exception as error:
+            if not isinstance(error, TailraceError):
+                logger.exception("line %d failed unexpectedly", line.number)
+            failure = describe(error)
+            status, reply = failure.status, error_body(failure)
+            answer["error"] = {
+                "code": failure.code,
+                "message": failure.message,
+                "param": failure.field,
+                "line": line.number,
+            }
+        answer["response"] = {"status_code": status, "request_id": answer_id, "body": reply}
+        return answer
+
+    async def _reply(self, request: Envelope, request_id: str) -> Json:
+        fields = {name: value for name, value in request.body.items() if value is not None}
+        if request.method.upper() != "POST":
+            raise InvalidRequest("it must be POST", "method")
+        if request.url not in DIALECTS:
+            raise InvalidRequest(f"it must be one of {', '.join(DIALECTS)}", "url")
+        if fields.get("stream"):
+            raise InvalidRequest("a batch cannot be streamed", "stream")
+        if self._only_model and fields.get("model", "") not in ("", self._only_model):
+            problem = f"this batch runs {self._only_model}; give --model to run every line on one"
+            raise InvalidRequest(problem, "model")
+        dialect, _ = DIALECTS[request.url]
+        reply = dialect(self._engine, fields, Caller(request_id))
+        async with contextlib.AsyncExitStack() as jobs:
+            for job in reply.jobs:
+                jobs.callback(job.cancel, "a failure in its line")
+            for job in reply.jobs:
+                await jobs.enter_async_context(job)
+            return await reply.whole()
