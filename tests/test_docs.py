@@ -18,6 +18,6 @@ def test_every_test_that_a_guarantee_names_exists():
 
 
 def test_links_lead_somewhere():
-    for doc in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for doc in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", doc.read_text()):
             assert (doc.parent / target).exists(), f"{doc.name} links to {target}"

@@ -1,0 +1,125 @@
+"""One stream's speed with the dashboard open, over its speed without, in one run of 100 seconds.
+
+Usage: python benchmarks/dashboard.py MODEL [--seconds 100]
+
+A browser on another machine costs the server only its polls. One on this machine also takes its
+cores, and here it draws without a GPU.
+"""
+
+import argparse
+import contextlib
+import itertools
+import random
+import shutil
+import statistics
+import threading
+import time
+
+import httpx
+import psutil
+from playwright.sync_api import sync_playwright
+
+from tailrace.bench.local import serving
+
+TURN_SECONDS = 2
+
+
+def decode_rate(http, tokens):
+    body = {"prompt": "Once upon a time", "max_tokens": tokens, "ignore_eos": True, "seed": 1}
+    with http.stream("POST", "/v1/completions", json=body | {"stream": True}) as reply:
+        arrivals = [time.perf_counter() for line in reply.raise_for_status().iter_lines() if line]
+    return (tokens - 1) / (arrivals[-1] - arrivals[0])
+
+
+@contextlib.contextmanager
+def polled(http):
+    done = threading.Event()
+
+    def poll():
+        pause = random.random()
+        while not done.wait(pause):
+            http.get("/dashboard/state").raise_for_status()
+            pause = 1
+
+    poller = threading.Thread(target=poll)
+    poller.start()
+    yield
+    done.set()
+    poller.join()
+
+
+class Browser:
+    """Its processes are stopped between turns, so that the page is neither loaded again nor run."""
+
+    def __init__(self, playwright, url):
+        path = shutil.which("chromium")
+        chromium = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
+        page = chromium.new_page(viewport={"width": 1280, "height": 900})
+        page.goto(url)
+        page.wait_for_selector("canvas")
+        time.sleep(3)  # Chromium is busy as it starts.
+        started = psutil.Process().children(recursive=True)
+        self._processes = [process for process in started if "chrom" in process.name()]
+        self.cpu_shares = []
+
+    def each(self, action):
+        results = []
+        for process in self._processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                results.append(action(process))
+        return results
+
+    def _cpu_seconds(self):
+        return sum(self.each(lambda process: sum(process.cpu_times()[:2])))
+
+    @contextlib.contextmanager
+    def running(self):
+        self.each(psutil.Process.resume)
+        time.sleep(0.1 + random.random())  # It polls on waking, and a turn must not favour a phase.
+        cpu, started = self._cpu_seconds(), time.perf_counter()
+        yield
+        self.cpu_shares.append((self._cpu_seconds() - cpu) / (time.perf_counter() - started))
+        self.each(psutil.Process.suspend)
+
+
+def compare(http, browser, seconds):
+    """The cases take turns, in every order, so that all meet the same noise."""
+    cases = {
+        "closed": contextlib.nullcontext,
+        "open on another machine": lambda: polled(http),
+        "open on this machine": browser.running,
+    }
+    tokens = max(8, round(TURN_SECONDS * decode_rate(http, 48)))
+    rates, deadline = {name: [] for name in cases}, time.monotonic() + seconds
+    for order in itertools.cycle(itertools.permutations(cases)):
+        for name in order:
+            with cases[name]():
+                rates[name].append(decode_rate(http, tokens))
+        if time.monotonic() > deadline and len(rates["closed"]) > 1:
+            break
+    for name, values in rates.items():
+        ratios = [a / b for a, b in zip(values, rates["closed"], strict=True)]
+        error = statistics.stdev(ratios) / len(ratios) ** 0.5
+        print(
+            f"{name:26}{statistics.median(values):7.1f} tokens/s"
+            f"{statistics.median(ratios):7.3f} x, give or take {error:.3f}"
+        )
+    print(f"Chromium used {statistics.mean(browser.cpu_shares):.1%} of one core.")
+
+
+parser = argparse.ArgumentParser()
+parser.add_argument("model")
+parser.add_argument("--seconds", type=float, default=100)
+arguments = parser.parse_args()
+
+with (
+    serving(arguments.model, []) as (url, _),
+    httpx.Client(base_url=url.removesuffix("/v1"), timeout=120) as http,
+    sync_playwright() as playwright,
+):
+    browser = Browser(playwright, str(http.base_url))
+    try:
+        browser.each(psutil.Process.suspend)
+        compare(http, browser, arguments.seconds)
+    finally:
+        browser.each(psutil.Process.resume)
