@@ -1,6 +1,6 @@
-"""One stream's speed with the dashboard open, over its speed without, in one run of 100 seconds.
+"""One stream's speed with the dashboard open, over its speed without, in one run of under 2 minutes.
 
-Usage: python benchmarks/dashboard.py MODEL [--seconds 100]
+Usage: python benchmarks/dashboard.py MODEL [--seconds 90]
 
 A browser on another machine costs the server only its polls. One on this machine also takes its
 cores, and here it draws without a GPU.
@@ -9,7 +9,6 @@ cores, and here it draws without a GPU.
 import argparse
 import contextlib
 import itertools
-import random
 import shutil
 import statistics
 import threading
@@ -21,7 +20,8 @@ from playwright.sync_api import sync_playwright
 
 from tailrace.bench.local import serving
 
-TURN_SECONDS = 2
+POLL_SECONDS = 2
+TURN_SECONDS = 2 * POLL_SECONDS  # The page's whole cycle: it draws its charts at every other poll.
 
 
 def decode_rate(http, tokens):
@@ -36,10 +36,10 @@ def polled(http):
     done = threading.Event()
 
     def poll():
-        pause = random.random()
+        pause = POLL_SECONDS / 2
         while not done.wait(pause):
             http.get("/dashboard/state").raise_for_status()
-            pause = 1
+            pause = POLL_SECONDS
 
     poller = threading.Thread(target=poll)
     poller.start()
@@ -54,7 +54,7 @@ class Browser:
     def __init__(self, playwright, url):
         path = shutil.which("chromium")
         chromium = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
-        page = chromium.new_page(viewport={"width": 1280, "height": 900})
+        self._page = page = chromium.new_page(viewport={"width": 1280, "height": 900})
         page.goto(url)
         page.wait_for_selector("canvas")
         time.sleep(3)  # Chromium is busy as it starts.
@@ -69,16 +69,20 @@ class Browser:
                 results.append(action(process))
         return results
 
+    def _polls(self):
+        return self._page.evaluate("() => performance.getEntriesByType('resource').length")
+
     def _cpu_seconds(self):
         return sum(self.each(lambda process: sum(process.cpu_times()[:2])))
 
     @contextlib.contextmanager
     def running(self):
         self.each(psutil.Process.resume)
-        time.sleep(0.1 + random.random())  # It polls on waking, and a turn must not favour a phase.
-        cpu, started = self._cpu_seconds(), time.perf_counter()
+        self._page.wait_for_timeout(1000 * POLL_SECONDS / 2)  # The turn starts between two polls.
+        polls, cpu, started = self._polls(), self._cpu_seconds(), time.perf_counter()
         yield
         self.cpu_shares.append((self._cpu_seconds() - cpu) / (time.perf_counter() - started))
+        assert self._polls() > polls, "the page did not poll"
         self.each(psutil.Process.suspend)
 
 
@@ -109,7 +113,7 @@ def compare(http, browser, seconds):
 
 parser = argparse.ArgumentParser()
 parser.add_argument("model")
-parser.add_argument("--seconds", type=float, default=100)
+parser.add_argument("--seconds", type=float, default=90)
 arguments = parser.parse_args()
 
 with (

@@ -8,6 +8,9 @@ export const key = {
 
 const PATIENCE_MS = 5000;
 
+/** After the user has changed something, so that the page shows it before the next poll. */
+export const refresh = () => dispatchEvent(new Event("stale"));
+
 /** Throws an Error with the server's own message, and its `status`. */
 export async function call(method, path, body, signal = AbortSignal.timeout(PATIENCE_MS)) {
   const headers = body ? { "content-type": "application/json" } : {};

@@ -5,6 +5,7 @@ import { ago, count, duration } from "./format.js";
 
 const HEIGHT = 130;
 const RATE_SECONDS = 3;
+const DRAW_MS = 3500; // Every other poll: drawing costs as much as all the rest of the page.
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 const minutesAgo = (time) => (time ? `${-time / 60} min ago` : "now");
@@ -20,12 +21,14 @@ class Chart {
   }
 
   show(columns, ...summary) {
-    const text = JSON.stringify(columns);
-    if (text === this.text) return; // An idle server is drawn once.
-    const times = columns[0].map((_, index) => index + 1 - columns[0].length);
-    Object.assign(this, { text, summary, data: [times, ...columns] });
-    if (this.plot) this.plot.setData(this.data);
-    else this.reset();
+    const [text, now] = [JSON.stringify(columns), performance.now()];
+    if (!this.plot || (text !== this.text && now - this.drawn > DRAW_MS)) {
+      const times = columns[0].map((_, index) => index + 1 - columns[0].length);
+      Object.assign(this, { text, drawn: now, data: [times, ...columns] });
+      if (this.plot) this.plot.setData(this.data);
+      else this.reset();
+    }
+    this.summary = summary;
     this.describe();
   }
 

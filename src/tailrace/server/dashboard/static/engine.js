@@ -1,11 +1,12 @@
 // The engine's figures, its live jobs, and what has ended.
 
-import { call } from "./api.js";
+import { call, refresh } from "./api.js";
 import { byId, element, setText, syncRows } from "./dom.js";
 import { ago, count, duration, percent } from "./format.js";
 
 const TIMELINE_SECONDS = [10, 30, 60, 120, 300, 600, 1800, 3600];
 const SILENT_SECONDS = 2;
+const STEP_MS = 200; // A cancelled job is listed until the worker has finished its step.
 const TONES = { stop: "good", length: "good", loop: "warn", timeout: "bad", error: "bad" };
 
 function tile(id, figure, note) {
@@ -49,6 +50,8 @@ async function cancel(job) {
   } catch (error) {
     if (error.status === 404) return; // It ended by itself.
     setText(byId("cancel-problem"), `The job was not cancelled. ${error.message}`);
+  } finally {
+    setTimeout(refresh, STEP_MS);
   }
 }
 

@@ -7,7 +7,7 @@ import { byId, setText } from "./dom.js";
 import { showEngine } from "./engine.js";
 import { openModels, showModels } from "./models.js";
 
-const POLL_MS = 1000;
+const POLL_MS = 2000; // Each update takes a browser about 30 ms, perhaps of the model's cores.
 const PAGES = ["key", "engine", "chat", "models"];
 
 let page = null;
@@ -86,5 +86,6 @@ byId("forget-key").addEventListener("click", () => {
   location.reload(); // The conversation goes too.
 });
 addEventListener("hashchange", poll);
+addEventListener("stale", poll);
 document.addEventListener("visibilitychange", poll);
 poll();

@@ -1,6 +1,6 @@
 // Loads and unloads models, through TabbyAPI's admin routes.
 
-import { call, get, stream } from "./api.js";
+import { call, get, refresh, stream } from "./api.js";
 import { byId, element, setText, syncRows } from "./dom.js";
 
 let names = [];
@@ -33,6 +33,7 @@ async function change(name) {
   }
   setText(byId("loading"), "");
   setBusy(false);
+  refresh();
 }
 
 function setBusy(value) {
