@@ -1,4 +1,4 @@
-"""One stream's speed with the dashboard open, over its speed without, in one run of under 2 minutes.
+"""One stream's speed with the dashboard open, over its speed without, in one run.
 
 Usage: python benchmarks/dashboard.py MODEL [--seconds 90]
 
