@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import get_args
 
+from tailrace.config.keys import KEYS, PER_MODEL
 from tailrace.core.fields import fields_of
 from tailrace.core.options import Options
 from tailrace.core.settings import LARGEST_COUNT, Settings
@@ -27,6 +28,17 @@ model's generation_config.json replaces the defaults of `temperature`, `top_k`, 
 `repetition_penalty` and `max_tokens`. [Sampling](sampling.md) has the maths.
 
 {settings}
+
+## Server settings
+
+Each is a key of config.yml under its section, a variable such as `TABBY_NETWORK_PORT`, and a flag
+such as `--port`, in rising order of priority. The engine options above are keys of `model` too.
+Those marked * describe one model: a load request or its tabby_config.yml may set them, and a later
+load inherits them only through `use_as_default`. So do the options {per_model}.
+
+{keys}
+
+These keys of TabbyAPI's are accepted, and have no effect: {unused}.
 """
 
 
@@ -54,8 +66,30 @@ def table(struct):
     return "\n".join(rows)
 
 
+def keys():
+    rows = ["| section | key | default | meaning |", "|---|---|---|---|"]
+    for name, key in KEYS.items():
+        if not key.instead and name not in fields_of(Options):
+            default = ", ".join(key.default) if isinstance(key.default, tuple) else key.default
+            shown = "none" if default is None or default in ("", {}) else f"`{default}`"
+            rows.append(
+                f"| {key.section} | `{name}`{' *' * (name in PER_MODEL)} | {shown} | {key.help} |"
+            )
+    return "\n".join(rows)
+
+
+def listed(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
 def page():
-    return PAGE.format(options=table(Options), settings=table(Settings))
+    return PAGE.format(
+        options=table(Options),
+        settings=table(Settings),
+        keys=keys(),
+        per_model=listed(name for name in fields_of(Options) if name in PER_MODEL),
+        unused=listed(name for name, key in KEYS.items() if key.instead),
+    )
 
 
 if __name__ == "__main__":

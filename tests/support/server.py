@@ -83,14 +83,16 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *flags, env=None):
-    command = [*TAILRACE, "serve", str(model), "--port=0", "--log-format=json", *flags]
+def serving(model, *flags, env=None, cwd=None):
+    """With no model, it starts from the files in `cwd`."""
+    named = [str(model)] if model else []
+    command = [*TAILRACE, "serve", *named, "--port=0", "--log-format=json", *flags]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "log"
         with (
             log.open("w") as errors,
             subprocess.Popen(
-                command, stdout=subprocess.PIPE, stderr=errors, text=True, env=env
+                command, stdout=subprocess.PIPE, stderr=errors, text=True, env=env, cwd=cwd
             ) as process,
         ):
             try:

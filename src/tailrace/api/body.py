@@ -25,7 +25,7 @@ _NOT_ON_THE_WIRE = ("logprobs", "prompt_logprobs")
 WIRE_SETTINGS = {
     name: field for name, field in fields_of(Settings).items() if name not in _NOT_ON_THE_WIRE
 }
-_SETTING_OF = {alias: name for name, f in WIRE_SETTINGS.items() for alias in (name, *f.aliases)}
+SETTING_OF = {alias: name for name, f in WIRE_SETTINGS.items() for alias in (name, *f.aliases)}
 
 _logged: set[str] = set()
 
@@ -69,9 +69,9 @@ def _culprit(data: bytes) -> str | None:
     return None
 
 
-def convert(value: object, shape: Any, field: str = "") -> Any:
+def convert(value: object, shape: Any, field: str = "", *, strict: bool = True) -> Any:
     try:
-        return msgspec.convert(value, shape)
+        return msgspec.convert(value, shape, strict=strict)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$")
         path = path.rstrip("`")
@@ -92,7 +92,7 @@ def parse(
         if key in refused:
             if value:
                 raise InvalidRequest(refused[key], key)
-        elif name := _SETTING_OF.get(key):
+        elif name := SETTING_OF.get(key):
             value = _usual_form(name, value)
             if value is not None and settings.setdefault(name, value) != value:
                 raise InvalidRequest(f"it is another name for {name}, with another value", key)

@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from tailrace.api import openai
-from tailrace.api.body import parse
+from tailrace.api.body import note_ignored, parse
 from tailrace.api.conversation import Conversation, Exchange, message
 from tailrace.api.reply import Caller, Event, Json, Reply, spelling_out
 from tailrace.api.tools import MAX_TOOLS, Tool, ToolName
 from tailrace.api.turn import Call, Change, Turn
 from tailrace.core.errors import InvalidRequest
-from tailrace.core.outputs import Logprob
+from tailrace.core.outputs import Choice, Logprob
 from tailrace.engine.engine import Engine
 from tailrace.text.reply import Reasoning, Text
 
@@ -68,6 +68,12 @@ class FunctionTool(Struct):
     function: Tool
 
 
+class ReasoningControls(Struct):
+    enabled: bool | None = None
+    effort: str | None = None
+    max_tokens: int | None = None
+
+
 class Body(openai.Common, kw_only=True):
     messages: list[Message]
     logprobs: bool | openai.Alternatives = False
@@ -79,6 +85,11 @@ class Body(openai.Common, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     reasoning_effort: str | None = None
+    verbosity: str | None = None
+    enable_thinking: bool | None = None
+    reasoning: ReasoningControls | None = None
+    template_vars: dict[str, Any] = {}
+    response_prefix: str = ""
     modalities: list[Literal["text"]] = []
 
 
@@ -100,13 +111,24 @@ class ChatCompletion(Reply):
             tool_choice=choice if isinstance(choice, str) else "required",
             named_tool=None if isinstance(choice, str) else choice.function.name,
             parallel_calls=fields.parallel_tool_calls,
-            variables=fields.chat_template_kwargs,
+            variables=fields.chat_template_kwargs | fields.template_vars,
+            response_prefix=fields.response_prefix,
             add_generation_prompt=fields.add_generation_prompt,
             continue_final_message=fields.continue_final_message,
         )
-        conversation.think(engine.info.chat_template, effort=fields.reasoning_effort)
+        template = caller.rules.template_for(engine)
+        conversation.think(
+            template,
+            enabled=fields.enable_thinking,
+            effort=fields.reasoning_effort,
+            verbosity=fields.verbosity,
+        )
+        if controls := fields.reasoning:
+            conversation.think(template, enabled=controls.enabled, effort=controls.effort)
+            if controls.max_tokens:
+                note_ignored("reasoning.max_tokens")
         self._exchange = Exchange(engine, conversation, caller)
-        super().__init__(engine, [self._exchange.job], fields.stream)
+        super().__init__(engine, caller, [self._exchange.job], fields.stream)
 
     async def whole(self) -> Json:
         result = await self._exchange.whole()
@@ -119,7 +141,10 @@ class ChatCompletion(Reply):
                 "index": index,
                 "message": _message(self._exchange.turns[chosen]),
                 "logprobs": tables[chosen],
-                **openai.ending(self._exchange.turns[chosen].finish_reason),
+                "stop_str": self._stop_text(result.choices[chosen]),
+                **openai.ending(
+                    self._exchange.turns[chosen].finish_reason, result.choices[chosen].stopped_by
+                ),
             }
             for index, chosen in enumerate(openai.best(result.choices, self._wanted))
         ]
@@ -144,8 +169,16 @@ class ChatCompletion(Reply):
     def _chunk(
         self, index: int, delta: Json, logprobs: Json | None = None, reason: str | None = None
     ) -> Event:
-        choice = {"index": index, "delta": delta, "logprobs": logprobs, **openai.ending(reason)}
+        ending = openai.streamed_ending(reason, self.jobs[0], index)
+        choice = {"index": index, "delta": delta, "logprobs": logprobs, **ending}
         return Event(self._envelope("chat.completion.chunk", [choice]))
+
+    def _stop_text(self, choice: Choice) -> str | None:
+        if isinstance(choice.stopped_by, str):
+            return choice.stopped_by
+        if choice.finish_reason != "stop" or not choice.token_ids:
+            return None
+        return self.engine.token_bytes(choice.token_ids[-1]).decode(errors="replace")
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -159,7 +192,8 @@ class ChatCompletion(Reply):
     def _logprobs(self, scores: list[Logprob]) -> Json | None:
         def entry(token: int, logprob: float) -> Json:
             data = self.engine.token_bytes(token)
-            return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+            text = data.decode(errors="replace")
+            return {"token": text, "token_id": token, "logprob": logprob, "bytes": list(data)}
 
         if not self._body.logprobs:
             return None

@@ -46,10 +46,10 @@ class _Writer:
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
-    def choice(self, text: str, scores: Sequence[Logprob | int], reason: str | None) -> Json:
+    def choice(self, text: str, scores: Sequence[Logprob | int], ending: Json) -> Json:
         """A bare token id is one that has no score: the first of the prompt."""
         logprobs = self._logprobs(scores) if self._with_logprobs else None
-        return {"index": self._index, "text": text, "logprobs": logprobs, **openai.ending(reason)}
+        return {"index": self._index, "text": text, "logprobs": logprobs, **ending}
 
     def _spelling(self, token: int) -> str:
         data = self._engine.token_bytes(token)
@@ -88,6 +88,7 @@ class Completion(Reply):
         elif scoring_only:
             del settings["max_tokens"]
         self._wanted = self._body.apply(settings)
+        settings = caller.rules.settings(settings)
         self._prompts = _prompts(self._body.prompt)
         if (
             len(self._prompts) > 1
@@ -97,12 +98,12 @@ class Completion(Reply):
         jobs: list[Job] = []
         try:
             for prompt in self._prompts:
-                jobs.append(engine.generate(prompt, **caller._asdict(), **settings))
+                jobs.append(caller.submit(engine.generate, prompt, settings))
         except Exception:
             for job in jobs:
                 job.cancel("a failure in its batch")
             raise
-        super().__init__(engine, jobs, self._body.stream)
+        super().__init__(engine, caller, jobs, self._body.stream)
 
     async def whole(self) -> Json:
         results: list[Result] = await asyncio.gather(*self.jobs)
@@ -122,7 +123,8 @@ class Completion(Reply):
                 echoed, echoed_scores = self._echo(number, self.jobs[number].partial())
                 text, parts = echoed + text, echoed_scores + parts
             if text or parts or delta.finish_reason:
-                write = functools.partial(writers[index].choice, text, parts, delta.finish_reason)
+                ending = openai.streamed_ending(delta.finish_reason, self.jobs[number], delta.index)
+                write = functools.partial(writers[index].choice, text, parts, ending)
                 yield Event(self._envelope([await spelling_out(len(parts), write)]))
         if self._body.wants_usage:
             results = [job.partial() for job in self.jobs]
@@ -162,9 +164,8 @@ class Completion(Reply):
             for choice in (result.choices[i] for i in openai.best(result.choices, self._wanted)):
                 writer = _Writer(self.engine, len(choices), self._body.logprobs is not False)
                 all_scores = [*scores, *choice.logprobs]
-                choices.append(
-                    writer.choice(echoed + choice.text, all_scores, choice.finish_reason)
-                )
+                ending = openai.ending(choice.finish_reason, choice.stopped_by)
+                choices.append(writer.choice(echoed + choice.text, all_scores, ending))
         return choices
 
     def _echo(self, number: int, result: Result) -> tuple[str, list[Logprob | int]]:

@@ -108,7 +108,7 @@ def _for_template(turn: Message) -> list[Json]:
     return results if results and not own["content"] else [*results, own]
 
 
-def _conversation(engine: Engine, body: Json) -> tuple[Body, Conversation]:
+def _conversation(engine: Engine, body: Json, caller: Caller) -> tuple[Body, Conversation]:
     fields, settings = parse(body, Body, _REFUSED)
     single_choice(settings)
     if fields.stop_sequences and isinstance(stop := settings.get("stop", []), list):
@@ -129,7 +129,7 @@ def _conversation(engine: Engine, body: Json) -> tuple[Body, Conversation]:
         continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",
     )
     conversation.think(
-        engine.info.chat_template,
+        caller.rules.template_for(engine),
         enabled=thinking.type != "disabled" if thinking else None,
         effort=fields.output_config.effort,
     )
@@ -138,17 +138,17 @@ def _conversation(engine: Engine, body: Json) -> tuple[Body, Conversation]:
     return fields, conversation
 
 
-async def count_tokens(engine: Engine, body: Json) -> Json:
-    _, conversation = _conversation(engine, body)
-    messages, arguments = conversation.prompt(engine.info.chat_template)
+async def count_tokens(engine: Engine, body: Json, caller: Caller) -> Json:
+    _, conversation = _conversation(engine, body, caller)
+    messages, arguments = conversation.prompt(engine, caller.rules)
     return {"input_tokens": len(await engine.tokenize(messages, **arguments))}
 
 
 class AnthropicMessage(Reply):
     def __init__(self, engine: Engine, body: Json, caller: Caller) -> None:
-        fields, conversation = _conversation(engine, body)
+        fields, conversation = _conversation(engine, body, caller)
         self._exchange = Exchange(engine, conversation, caller)
-        super().__init__(engine, [self._exchange.job], fields.stream)
+        super().__init__(engine, caller, [self._exchange.job], fields.stream)
 
     async def whole(self) -> Json:
         result = await self._exchange.whole()

@@ -1,5 +1,6 @@
 """What OpenAI's chat and text completions have in common."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -9,7 +10,7 @@ from tailrace.api.conversation import require_json
 from tailrace.api.reply import Event, Json
 from tailrace.core.errors import InvalidRequest
 from tailrace.core.outputs import Choice, Result
-from tailrace.engine.engine import Engine
+from tailrace.engine.job import Job
 
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 
@@ -26,7 +27,7 @@ class NamedSchema(Struct):
 
 
 class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json", "json_object", "json_schema"]
     json_schema: dict[str, Any] | None = None
 
 
@@ -45,7 +46,7 @@ class Common(Struct, kw_only=True):
     def apply(self, settings: dict[str, Any]) -> int:
         """Adds the settings that these fields imply. Returns how many choices the client gets."""
         form = self.response_format
-        if form and form.type == "json_object":
+        if form and form.type in ("json", "json_object"):
             require_json(settings, None, "response_format")
         elif form and form.type == "json_schema":
             if not form.json_schema:
@@ -71,23 +72,48 @@ def best(choices: list[Choice], wanted: int) -> list[int]:
     return sorted(range(len(choices)), key=lambda index: -means[index])[:wanted]
 
 
-def ending(reason: str | None) -> Json:
-    """OpenAI has no word for a loop, so it goes beside the nearest."""
+def ending(reason: str | None, stopped_by: str | int | None = None) -> Json:
+    """`eos_reason` is TabbyAPI's. OpenAI has no word for a loop, so it gets the nearest."""
+    if reason is None:
+        return {"finish_reason": None}
     if reason == "loop":
         return {"finish_reason": "length", "eos_reason": "loop_detected"}
-    return {"finish_reason": reason}
+    stop = "stop_string" if isinstance(stopped_by, str) else "stop_token"
+    return {"finish_reason": reason, "eos_reason": "max_new_tokens" if reason == "length" else stop}
+
+
+def streamed_ending(reason: str | None, job: Job, index: int) -> Json:
+    return ending(reason, job.partial().choices[index].stopped_by if reason == "stop" else None)
+
+
+def _rate(tokens: int, seconds: float) -> float:
+    return round(tokens / seconds, 1) if tokens > 0 and seconds > 0 else 0.0
 
 
 def usage(results: list[Result]) -> Json:
+    """With TabbyAPI's times, which for a batch are those of its slowest prompt."""
+    read = sum(result.usage.prompt_tokens for result in results)
+    cached = sum(result.usage.cached_tokens for result in results)
+    written = sum(result.usage.completion_tokens for result in results)
+    times = max((r.timings for r in results), key=lambda t: t.queue + t.prefill + t.decode)
     return {
-        "prompt_tokens": sum(result.usage.prompt_tokens for result in results),
-        "completion_tokens": sum(result.usage.completion_tokens for result in results),
-        "total_tokens": sum(result.usage.total_tokens for result in results),
-        "prompt_tokens_details": {"cached_tokens": sum(r.usage.cached_tokens for r in results)},
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": cached},
+        "prompt_time": round(times.prefill, 3),
+        "prompt_tokens_per_sec": _rate(read - cached, times.prefill),
+        "completion_time": round(times.decode, 3),
+        "completion_tokens_per_sec": _rate(
+            written - sum(len(r.choices) for r in results), times.decode
+        ),
+        "total_time": round(times.queue + times.prefill + times.decode, 3),
     }
 
 
-def models(engine: Engine) -> Json:
-    info = engine.info
-    card = {"id": info.name, "object": "model", "created": 0, "owned_by": "tailrace"}
-    return {"object": "list", "data": [card | {"max_model_len": info.context}]}
+def card(name: str, kind: str = "model", **more: object) -> Json:
+    return {"id": name, "object": kind, "created": 0, "owned_by": "tailrace", **more}
+
+
+def listing(items: Iterable[object]) -> Json:
+    return {"object": "list", "data": list(items)}

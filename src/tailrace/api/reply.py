@@ -1,19 +1,28 @@
 """What every dialect gives to whoever carries its reply."""
 
 import asyncio
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from typing import Any, NamedTuple, TypeVar
 
 from tailrace.api.errors import Failure, error_body
+from tailrace.api.rules import Rules
 from tailrace.engine.engine import Engine
 from tailrace.engine.job import Job
+from tailrace.engine.log import log
 
 Json = dict[str, Any]
 Value = TypeVar("Value")
 
 _INLINE_SCORES = 64
+_LOGGED_CHARACTERS = 1 << 16
+
+
+def shortened(text: str) -> str:
+    """For the log, which keeps the end of a long text."""
+    return text if len(text) <= _LOGGED_CHARACTERS else f"...{text[-_LOGGED_CHARACTERS:]}"
 
 
 async def spelling_out(scores: int, work: Callable[[], Value]) -> Value:
@@ -24,6 +33,16 @@ async def spelling_out(scores: int, work: Callable[[], Value]) -> Value:
 class Caller(NamedTuple):
     request_id: str = ""
     owner: str = ""
+    rules: Rules = Rules()
+
+    def submit(
+        self, method: Callable[..., Job], prompt: object, settings: Json, **more: Any
+    ) -> Job:
+        """`method` is an engine's `generate` or `chat`."""
+        job = method(prompt, request_id=self.request_id, owner=self.owner, **more, **settings)
+        if self.rules.log_settings:
+            log(logging.INFO, "settings", id=job.id, settings=shortened(str(settings)))
+        return job
 
 
 class Event(NamedTuple):
@@ -31,12 +50,12 @@ class Event(NamedTuple):
     name: str = ""
 
 
-class Reply(ABC):
-    """Enter each of `jobs` with `async with`, then take `whole` or `events`."""
+class Outgoing(ABC):
+    """Enter each of `jobs` with `async with`, take `whole` or `events`, and then `finish`."""
 
-    def __init__(self, engine: Engine, jobs: list[Job], stream: bool) -> None:
-        self.engine, self.jobs, self.stream = engine, jobs, stream
-        self.model, self.created = engine.info.name, int(time.time())
+    def __init__(self, jobs: list[Job], stream: bool, patience: float) -> None:
+        self.jobs, self.stream = jobs, stream
+        self.patience = patience  # Seconds to wait for a client that does not read.
 
     @abstractmethod
     async def whole(self) -> Json: ...
@@ -46,3 +65,24 @@ class Reply(ABC):
 
     def error_event(self, failure: Failure) -> Event:
         return Event(error_body(failure))
+
+    def finish(self) -> None:  # noqa: B027
+        """However it ended."""
+
+
+class Reply(Outgoing):
+    """What a model writes."""
+
+    def __init__(self, engine: Engine, caller: Caller, jobs: list[Job], stream: bool) -> None:
+        super().__init__(jobs, stream, engine.info.unread_timeout)
+        self.engine, self._rules = engine, caller.rules
+        self.model, self.created = caller.rules.model_name or engine.info.name, int(time.time())
+
+    def finish(self) -> None:
+        for job in self.jobs if self._rules.log_texts else ():
+            result = job.partial()
+            tokens = result.prompt_token_ids[-_LOGGED_CHARACTERS // 4 :]
+            prompt = b"".join(map(self.engine.token_bytes, tokens)).decode(errors="replace")
+            log(logging.INFO, "prompt", id=job.id, text=shortened(prompt))
+            for index, choice in enumerate(result.choices):
+                log(logging.INFO, "reply", id=job.id, index=index, text=shortened(choice.text))

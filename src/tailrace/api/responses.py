@@ -151,11 +151,11 @@ class Response(Reply):
             variables=fields.chat_template_kwargs,
         )
         if fields.reasoning:
-            conversation.think(engine.info.chat_template, effort=fields.reasoning.effort)
+            conversation.think(caller.rules.template_for(engine), effort=fields.reasoning.effort)
         self._body, self._given = fields, body
         self._exchange = Exchange(engine, conversation, caller)
         self._sequence = itertools.count()
-        super().__init__(engine, [self._exchange.job], fields.stream)
+        super().__init__(engine, caller, [self._exchange.job], fields.stream)
 
     async def whole(self) -> Json:
         return self._final(await self._exchange.whole())

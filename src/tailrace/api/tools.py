@@ -88,6 +88,15 @@ def _with_calls_as_text(message: Json) -> Json:
     return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
+def with_json(messages: list[Json], tools: list[Json], variables: Json) -> tuple[list[Json], Json]:
+    """Templates written for early TabbyAPI expect tools and calls as ready-made JSON."""
+    messages = [
+        each | {"tool_calls_json": _as_json(each["tool_calls"])} if "tool_calls" in each else each
+        for each in messages
+    ]
+    return messages, {"tools_json": _as_json(tools) if tools else None} | variables
+
+
 def spelt_out(messages: list[Json], tools: list[Json]) -> list[Json]:
     """The same conversation with its tools, calls and results as plain text, in Hermes' tags."""
     plain: list[Json] = []

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tailrace.cli.flags import with_engine_flags
+from tailrace.cli.flags import as_flag, with_engine_flags
 from tailrace.core.errors import StartupError
 from tailrace.core.fields import fields_of
 from tailrace.core.options import Options
@@ -46,7 +46,7 @@ def bench(
     prompt = read_text(prompt_file) if prompt_file else ""
     workload = load.Workload(prompt_tokens, max_tokens, rounds, prompt, more)
     flags = [
-        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        as_flag(name, value)
         for name, value in options.items()
         if value != fields_of(Options)[name].default
     ]

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tailrace.cli import batch, bench, chat, convert, perplexity, serve
+from tailrace.cli import batch, bench, chat, config, convert, perplexity, serve
+from tailrace.cli.flags import ConfigCommand
 from tailrace.core.errors import TailraceError
 
 app = typer.Typer(
@@ -14,14 +15,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # Help in boxes takes twice as long to appear.
 )
-for command in (
-    serve.serve,
-    chat.chat,
-    batch.batch,
-    bench.bench,
-    convert.convert,
-    perplexity.perplexity,
-):
+app.command(cls=ConfigCommand)(serve.serve)
+app.command(cls=ConfigCommand)(config.config)
+for command in (chat.chat, batch.batch, bench.bench, convert.convert, perplexity.perplexity):
     app.command()(command)
 
 

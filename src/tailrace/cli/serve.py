@@ -1,77 +1,73 @@
 """`tailrace serve`"""
 
 import errno
+import os
 import socket
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tailrace.cli.flags import Model, with_engine_flags
+from tailrace.cli.flags import with_config_flags
+from tailrace.config.folders import user_path
+from tailrace.config.layers import CONFIG_FILE, load_config
 from tailrace.core.errors import StartupError
 
 if TYPE_CHECKING:
-    from tailrace.core.outputs import ModelInfo
+    from tailrace.server.tabby.model import Model
 
-Texts = list[str] | None
+OptionalModel = Annotated[
+    str | None,
+    typer.Argument(
+        help="A Hugging Face name, or a model's folder. Without it, ./config.yml is read."
+    ),
+]
+ConfigFile = Annotated[Path | None, typer.Option(help="A config.yml, as TabbyAPI has it.")]
 
 
-@with_engine_flags()
-def serve(
-    model: Model,
-    host: Annotated[str, typer.Option(help="Any but loopback needs a key.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 5000,
-    api_key: Annotated[
-        Texts, typer.Option(envvar="TAILRACE_API_KEY", help="A key for clients. Repeatable.")
-    ] = None,
-    admin_key: Annotated[
-        Texts, typer.Option(envvar="TAILRACE_ADMIN_KEY", help="One that sees every request.")
-    ] = None,
-    allow_origin: Annotated[
-        Texts, typer.Option(help="A web origin that may use the server, or *. Repeatable.")
-    ] = None,
-    drain_timeout: Annotated[
-        float, typer.Option(min=0, help="Seconds that running requests get after SIGTERM.")
-    ] = 20.0,
-    log_format: Annotated[Literal["plain", "json"], typer.Option(help="On stderr.")] = "plain",
-    **options: Any,
-) -> None:
-    """Serve a model over OpenAI's and Anthropic's APIs."""
+@with_config_flags
+def serve(model: OptionalModel = None, config: ConfigFile = None, **flags: Any) -> None:
+    """Serve a model over OpenAI's, Anthropic's and TabbyAPI's APIs."""
     import asyncio
     import gc
     import ipaddress
-    import secrets
+    import logging
 
     from tailrace.cli import logs
-    from tailrace.engine.engine import Engine
+    from tailrace.config.recipe import server_notes
+    from tailrace.engine.log import log
+    from tailrace.server.tabby.key_file import keys_for
+    from tailrace.server.tabby.switcher import Switcher
 
-    api_keys, admin_keys = api_key or [], admin_key or []
-    if not all(key.strip() for key in api_keys + admin_keys):
-        raise StartupError("A key is blank. Give it a value, or leave the flag out.")
-    engine, listener = Engine(model, **options), _listen(host, port)
+    settings = load_config(model, config, flags, os.environ)
+    if not (settings.file or settings["model_name"] or user_path(settings["model_dir"]).is_dir()):
+        raise StartupError(f"Name a model, or start in a folder that has a {CONFIG_FILE}.")
+    logs.configure(as_json=settings["log_format"] == "json")
+    for note in server_notes(settings):
+        log(logging.WARNING, note)
+    host, listener = Switcher(settings), _listen(settings["host"], settings["port"])
     address, port = listener.getsockname()[:2]
-    if not (api_keys or admin_keys or ipaddress.ip_address(address).is_loopback):
-        api_keys = [secrets.token_urlsafe(24)]
-        print(f"Other machines can reach {address}, so requests need this API key: {api_keys[0]}")
-    logs.configure(as_json=log_format == "json")
+    keys = keys_for(settings, address, public=not ipaddress.ip_address(address).is_loopback)
 
     def on_ready() -> None:
-        url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-        print(_summary(engine.info, options["weights"]), f"Serving on {url}", sep="\n", flush=True)
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        print(_summary(host.model))
+        print(f"Dashboard at {url}/\nServing on {url}/v1", flush=True)
         gc.freeze()  # Later collections then skip all that start-up made.
 
     async def run() -> None:
-        started = asyncio.create_task(engine.start())
+        started = asyncio.create_task(host.start())
         await asyncio.to_thread(__import__, "tailrace.server.run")  # While the worker loads.
         from tailrace.server.app import build_app
         from tailrace.server.run import serve
 
         await serve(
-            build_app(engine, api_keys, admin_keys, allow_origin or []),
-            engine,
+            build_app(host, keys),
+            host,
             started,
             listener,
-            drain=drain_timeout,
-            write_seconds=options["unread_timeout"],
+            drain=settings["drain_timeout"],
+            write_seconds=settings["unread_timeout"],
             on_ready=on_ready,
         )
 
@@ -95,10 +91,12 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _summary(info: "ModelInfo", asked_weights: str) -> str:
-    chosen = " (auto)" if asked_weights == "auto" else ""
+def _summary(model: "Model | None") -> str:
+    if not (model and (info := model.info)):
+        return "No model is loaded. An admin can POST /v1/model/load."
+    chosen = " (auto)" if model.recipe.settings["weights"] == "auto" else ""
     return (
-        f"{info.name}\n"
+        f"{model.recipe.name}\n"
         f"  weights  {info.weights}{chosen}, {info.weight_bytes / 1e6:,.0f} MB\n"
         f"  context  {info.context:,} tokens\n"
         f"  cache    {info.cache_tokens:,} tokens in {info.cache_mode}, "

@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from tailrace.config.values import suggestion
 from tailrace.core.errors import InvalidRequest
+from tailrace.core.fields import suggestion
 
 
 def user_path(written: str) -> Path:
@@ -28,12 +28,13 @@ class Folder:
         self.path = user_path(written) if written else None
         self._key, self._suffixes, self._folders = key, files, folders
 
-    def names(self) -> list[str]:
+    def names(self, but: Path | None = None) -> list[str]:
         try:
             paths = sorted(self.path.iterdir()) if self.path else []
         except OSError:
             return []
         found = [path for path in paths if not path.name.startswith(".") and self._counts(path)]
+        found = [path for path in found if not but or path.resolve() != but.resolve()]
         return list(dict.fromkeys(path.name if self._folders else path.stem for path in found))
 
     def place(self, name: str, field: str) -> Path:
@@ -53,7 +54,7 @@ class Folder:
         for candidate in (path, *(Path(f"{path}{suffix}") for suffix in self._suffixes)):
             if self._counts(candidate):
                 return candidate
-        hint = suggestion(name, self.names()).replace(" Did", "; did")
+        hint = suggestion(name, self.names(), "; did you mean {}?")
         raise InvalidRequest(f"there is no {name[:128]!r} in {self.path}{hint}", field)
 
     def get(self, name: str) -> Path | None:

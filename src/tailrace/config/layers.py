@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, get_origin
 
-from tailrace.config.keys import FOLDERS, KEYS, SECTIONS, TWINS
-from tailrace.config.values import converted, is_blank, suggestion, usual_name
+from tailrace.config.keys import FOLDERS, KEYS, SECRETS, SECTIONS, TWINS
+from tailrace.config.values import converted, is_blank, usual_name
 from tailrace.core.errors import StartupError
+from tailrace.core.fields import suggestion
 
 if TYPE_CHECKING:
     from tailrace.config.yaml_file import Entry
@@ -29,6 +30,7 @@ class Config:
     def __init__(self) -> None:
         self.given: dict[str, Setting] = {}
         self.notes: list[str] = []  # For the user: what was not understood.
+        self.file: Path | None = None
         self.has_folder = True  # False for a bare `tailrace serve MODEL`, which reads no file.
 
     def __getitem__(self, name: str) -> Any:
@@ -70,7 +72,7 @@ class Config:
                 self.read_section(_NESTED[name], entry.children or ())
             elif name not in own:
                 self._note_unknown(entry, own)
-            elif not is_blank(entry.text):
+            elif entry.text not in (None, ""):
                 if name in seen:
                     self.notes.append(f"{entry.source}: {name} replaces that of {seen[name]}.")
                 seen[name] = entry.source
@@ -111,12 +113,13 @@ def load_config(
     if file or (config.has_folder and CONFIG_FILE.exists()):
         from tailrace.config.yaml_file import read_yaml
 
-        config.read_sections(read_yaml(file or CONFIG_FILE))
+        config.file = file or CONFIG_FILE
+        config.read_sections(read_yaml(config.file))
     elif CONFIG_FILE.exists():
         config.notes.append(f"{CONFIG_FILE} is not read, because a model is named. Add --config.")
     config.read_environment(environment)
     for name, value in flags.items():
-        if name.endswith("_key") and isinstance(value, list) and any(map(is_blank, value)):
+        if name in SECRETS and isinstance(value, list) and not all(map(str.strip, value)):
             raise StartupError("A key is blank. Give it a value, or leave the flag out.")
         if isinstance(value, list) and len(value) == 1:
             (value,) = value  # It may spell a whole list.

@@ -1,9 +1,7 @@
 """From a value as it was written, in a file, a variable, a flag or a request, to its key's type."""
 
-import difflib
 import re
-from collections.abc import Iterable
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 
@@ -17,11 +15,6 @@ _CACHE_MODES = {"fp32": "f32", "fp16": "f16", "fp8": "q8"}
 
 def usual_name(name: str) -> str:
     return name.strip().lower().replace("-", "_")
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    guesses = difflib.get_close_matches(name[:128], list(known), n=1)
-    return f" Did you mean {guesses[0]}?" if guesses else ""
 
 
 def truth(word: str) -> bool | None:
@@ -47,10 +40,12 @@ def is_blank(value: object) -> bool:
 def converted(name: str, value: Any) -> Any:
     """None for a blank. Raises ValueError with what was expected."""
     key = KEYS[name]
+    if name in ("api_key", "admin_key"):
+        return tuple(secrets_in(value)) or None
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")) and key.kind is not str:
         value = _inline(value, typed=get_origin(key.kind) is dict)
     if is_list(name) and not is_blank(value):
-        items = value if isinstance(value, list) else _split(name, value)
+        items = value if isinstance(value, list) else str(value).split(",")
         value = [each for item in items if (each := _item(key.kind, item)) is not None]
     if is_blank(value):
         return None
@@ -67,15 +62,19 @@ def converted(name: str, value: Any) -> Any:
         raise ValueError(problem[0].lower() + problem[1:]) from None
 
 
+def secrets_in(value: object) -> list[str]:
+    """Any text may be a key, even "none"."""
+    values = [each for each in (value if isinstance(value, list) else [value]) if each is not None]
+    if not all(isinstance(each, str) for each in values):
+        raise ValueError("expected a key, or a list of keys")
+    return [text for each in values if (text := str(each).strip())]
+
+
 def _inline(text: str, *, typed: bool) -> Any:
     from tailrace.config.yaml_file import parse_yaml
 
     entry, *_ = parse_yaml(f"value: {text}", "the value")
     return entry.typed if typed else entry.text
-
-
-def _split(name: str, value: Any) -> list[Any]:
-    return value.split(",") if isinstance(value, str) and not name.endswith("_key") else [value]
 
 
 def _item(kind: Any, value: Any) -> Any:
@@ -96,7 +95,7 @@ def _scalar(kind: Any, value: Any) -> Any:
     if not isinstance(value, str):
         return value
     value = value.strip()
-    if get_origin(kind) is not Literal and get_args(kind) and hasattr(kind, "__metadata__"):
+    if get_origin(kind) is Annotated:
         kind = get_args(kind)[0]
     if kind in (bool, bool | None):
         if (answer := truth(value)) is None:

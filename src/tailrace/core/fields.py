@@ -2,7 +2,7 @@
 
 import difflib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar, get_args
 
 import msgspec
@@ -39,14 +39,19 @@ def fields_of(table: type[msgspec.Struct]) -> dict[str, Field]:
     }
 
 
+def suggestion(name: str, known: Iterable[str], form: str = " Did you mean {}?") -> str:
+    """Empty unless one of `known` is close."""
+    guesses = difflib.get_close_matches(name[:128], list(known), n=1)
+    return form.format(guesses[0]) if guesses else ""
+
+
 def validated(table: type[Table], values: Mapping[str, Any]) -> Table:
     """Checks `values` against `table`. A value of None leaves its field at the default."""
     fields = fields_of(table)
     checked = {}
     for name, value in values.items():
         if name not in fields:
-            guesses = difflib.get_close_matches(name, fields, n=1)
-            hint = f"; did you mean {guesses[0]}?" if guesses else ""
+            hint = suggestion(name, fields, "; did you mean {}?")
             raise InvalidRequest(f"there is no such setting{hint}", name)
         if value is None:
             continue

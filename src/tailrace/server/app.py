@@ -9,22 +9,32 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tailrace.api.errors import Refusal
-from tailrace.engine.engine import Engine
 from tailrace.server.dashboard.routes import add_dashboard
 from tailrace.server.endpoints import Endpoints
-from tailrace.server.host import Host
 from tailrace.server.keys import Keys
 from tailrace.server.metrics import add_metrics
 from tailrace.server.origins import OriginGuard
 from tailrace.server.request_id import REPLY_HEADERS, RequestIds
 from tailrace.server.responses import error_response
-from tailrace.server.routes import add_routes
+from tailrace.server.routes import add_generation, add_status
 from tailrace.server.spans import APP_TELEMETRY, export_spans
+from tailrace.server.tabby.kobold_routes import add_kobold_routes
+from tailrace.server.tabby.model_routes import add_model_routes
+from tailrace.server.tabby.prompt_routes import (
+    add_preset_routes,
+    add_template_routes,
+    add_token_routes,
+)
+from tailrace.server.tabby.switcher import Switcher
 
 
-def build_app(
-    engine: Engine, api_keys: list[str], admin_keys: list[str], origins: list[str]
-) -> FastAPI:
+def build_app(host: Switcher, keys: Keys) -> FastAPI:
+    config = host.config
+
+    def logged(path: str) -> bool:
+        is_chat = path == "/v1/chat/completions"
+        return bool(config["log_requests"] or (is_chat and config["log_chat_completion_requests"]))
+
     export_spans()
     # The documentation pages would load their scripts from another site.
     app = FastAPI(
@@ -34,8 +44,17 @@ def build_app(
         redoc_url=None,
         telemetry=APP_TELEMETRY,
     )
-    host, endpoints = Host(engine), Endpoints(Keys(api_keys, admin_keys))
-    add_routes(endpoints, host)
+    endpoints = Endpoints(keys, logged)
+    if "oai" in config["api_servers"]:
+        streams = not config["disable_request_streaming"]
+        add_generation(endpoints, host, streams=streams, ping_seconds=config["sse_ping_interval"])
+    if "kobold" in config["api_servers"]:
+        add_kobold_routes(endpoints, host)
+    add_status(endpoints, host)
+    add_model_routes(endpoints, host)
+    add_template_routes(endpoints, host)
+    add_preset_routes(endpoints, host)
+    add_token_routes(endpoints, host)
     add_metrics(endpoints, host)
     add_dashboard(endpoints, host)
     app.include_router(endpoints.router)
@@ -48,8 +67,8 @@ def build_app(
         return response
 
     # A page that has a key was given it, so keys open the server to every origin unless told.
-    origins = [origin.strip().rstrip("/").lower() for origin in origins]
-    keyless = not (api_keys or admin_keys)
+    origins = [origin.strip().rstrip("/").lower() for origin in config["allow_origin"]]
+    keyless = not keys.needed
     app.add_middleware(
         CORSMiddleware,
         allow_origins=origins if origins or keyless else ["*"],

@@ -26,7 +26,12 @@ def _schema(shape: type[msgspec.Struct]) -> Any:
     return inlined(schema)
 
 
+def plain_body(shape: type[msgspec.Struct]) -> dict[str, Any]:
+    return {"required": True, "content": {"application/json": {"schema": _schema(shape)}}}
+
+
 def request_body(shape: type[msgspec.Struct]) -> dict[str, Any]:
+    """With every setting."""
     own = _schema(shape)
     settings = {name: _schema(Settings)["properties"][name] for name in WIRE_SETTINGS}
     schema = own | {"properties": settings | own["properties"]}

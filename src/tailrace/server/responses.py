@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator
-from typing import cast
+from collections.abc import AsyncGenerator, Coroutine
+from typing import Any, TypeVar, cast
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -13,8 +13,10 @@ from starlette.types import Message, Receive, Scope, Send
 
 from tailrace.api import body
 from tailrace.api.errors import Refusal, describe, error_body
-from tailrace.api.reply import Event, Json, Reply
-from tailrace.core.errors import QueueFull, TailraceError
+from tailrace.api.reply import Event, Json, Outgoing
+from tailrace.core.errors import Cancelled, QueueFull, TailraceError
+
+Value = TypeVar("Value")
 
 BODY_SECONDS = 30.0
 PING_SECONDS = 5.0
@@ -59,8 +61,29 @@ async def read_json(request: Request) -> Json:
     except (TimeoutError, ClientDisconnect):
         raise Refusal(408, "body_timeout", f"The body took over {BODY_SECONDS:g} s.") from None
     if len(data) < _INLINE_BYTES:
-        return body.decode(bytes(data))
-    return await asyncio.to_thread(body.decode, bytes(data))
+        request.state.body = decoded = body.decode(bytes(data))
+    else:
+        request.state.body = decoded = await asyncio.to_thread(body.decode, bytes(data))
+    return decoded
+
+
+async def while_connected(request: Request, work: Coroutine[Any, Any, Value]) -> Value:
+    """Cancels `work` if the client goes. The body must have been read."""
+    task = asyncio.create_task(work)
+    watcher = asyncio.create_task(_disconnection(request.receive))
+    try:
+        await asyncio.wait([task, watcher], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise Cancelled("The client has gone.")
+        return task.result()
+    finally:
+        task.cancel()
+        watcher.cancel()
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def _encode(event: Event) -> bytes:
@@ -74,10 +97,9 @@ class _ClientGone(Exception):
 
 
 class ReplyResponse(Response):
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: Outgoing, ping_seconds: float = PING_SECONDS) -> None:
         super().__init__()
-        self._reply = reply
-        self._patience = reply.engine.info.unread_timeout
+        self._reply, self._ping_seconds = reply, ping_seconds
         self._writing = asyncio.Lock()
         self._quiet = True
 
@@ -93,6 +115,7 @@ class ReplyResponse(Response):
         finally:
             watcher.cancel()
             self._cancel("the end of its request")
+            self._reply.finish()
 
     async def _answer(self, jobs: contextlib.AsyncExitStack) -> Response | None:
         """Returns what is left to send, which is nothing after a stream."""
@@ -131,16 +154,15 @@ class ReplyResponse(Response):
         await self._write({"type": "http.response.body"})  # This waits for the socket to take it.
 
     async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await _disconnection(receive)
         self._cancel("a disconnect")
 
     async def _ping(self) -> None:
         """Proxies and clients drop a stream that stays silent through a long queue or prompt."""
         with contextlib.suppress(_ClientGone):
-            while True:
+            while self._ping_seconds:
                 self._quiet = True
-                await asyncio.sleep(PING_SECONDS)
+                await asyncio.sleep(self._ping_seconds)
                 if self._quiet:
                     await self._write_body(b": waiting\n\n")
 
@@ -150,7 +172,7 @@ class ReplyResponse(Response):
 
     async def _write(self, message: Message) -> None:
         try:
-            async with self._writing, asyncio.timeout(self._patience):
+            async with self._writing, asyncio.timeout(self._reply.patience):
                 await self._send(message)
         except OSError as error:
             self._cancel(

@@ -1,14 +1,17 @@
 """The routes. They need no middleware, so they keep their guarantees inside any FastAPI app."""
 
+import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from datetime import UTC, datetime
+from typing import TypeVar
 
-import msgspec
 from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tailrace.api import chat, completions, messages, openai, responses
+from tailrace.api import messages, openai
+from tailrace.api.dialects import DIALECTS, Dialect
 from tailrace.api.errors import Refusal
 from tailrace.api.reply import Caller, Json, Reply
 from tailrace.core.outputs import JobInfo
@@ -17,35 +20,78 @@ from tailrace.server.endpoints import Endpoints, Handler
 from tailrace.server.host import Host
 from tailrace.server.keys import Identity, Keys
 from tailrace.server.openapi import request_body
-from tailrace.server.responses import ReplyResponse, json_response, read_json
+from tailrace.server.responses import (
+    PING_SECONDS,
+    ReplyResponse,
+    json_response,
+    read_json,
+    while_connected,
+)
 
-Dialect = Callable[[Engine, Json, Caller], Reply]
-
-_DIALECTS: dict[str, tuple[Dialect, type[msgspec.Struct]]] = {
-    "/v1/chat/completions": (chat.ChatCompletion, chat.Body),
-    "/v1/completions": (completions.Completion, completions.Body),
-    "/v1/responses": (responses.Response, responses.Body),
-    "/v1/messages": (messages.AnthropicMessage, messages.Body),
-}
+Value = TypeVar("Value")
 
 
 def router(
     engine: Engine, *, api_keys: Iterable[str] = (), admin_keys: Iterable[str] = ()
 ) -> APIRouter:
     """The engine may be started later, as in a lifespan. With no keys, anyone may do anything."""
-    endpoints = Endpoints(Keys(api_keys, admin_keys))
-    add_routes(endpoints, Host(engine))
+    endpoints, host = Endpoints(Keys(api_keys, admin_keys)), Host(engine)
+    add_generation(endpoints, host)
+    add_status(endpoints, host)
     return endpoints.router
 
 
-def add_routes(endpoints: Endpoints, host: Host) -> None:
-    def generate(dialect: Dialect) -> Handler:
-        async def handler(request: Request, identity: Identity) -> Response:
-            caller = Caller(request.headers.get("x-request-id", ""), identity.owner)
-            return ReplyResponse(dialect(host.loaded(), await read_json(request), caller))
+async def with_model(
+    host: Host,
+    request: Request,
+    identity: Identity,
+    action: Callable[[Engine, Json, Caller], Awaitable[Value]],
+    *,
+    named: bool = True,
+) -> Value:
+    """Reads the body and acts on it, once no change of model is in the way.
 
-        return handler
+    Unless `named`, the body's `model` is not looked at.
+    """
+    body = await read_json(request)
 
+    async def act() -> Value:
+        name = body["model"] if named and isinstance(body.get("model"), str) else ""
+        async with host.serving(name, identity.admin) as (engine, rules):
+            caller = Caller(request.headers.get("x-request-id", ""), identity.owner, rules)
+            return await action(engine, body, caller)
+
+    return await (while_connected(request, act()) if host.may_wait else act())
+
+
+def generating(host: Host, dialect: Dialect, ping_seconds: float) -> Handler:
+    async def submit(engine: Engine, body: Json, caller: Caller) -> Reply:
+        return dialect(engine, body, caller)
+
+    async def handler(request: Request, identity: Identity) -> Response:
+        return ReplyResponse(await with_model(host, request, identity, submit), ping_seconds)
+
+    return handler
+
+
+def add_generation(
+    endpoints: Endpoints, host: Host, *, streams: bool = True, ping_seconds: float = PING_SECONDS
+) -> None:
+    def unstreamed(dialect: Dialect, engine: Engine, body: Json, caller: Caller) -> Reply:
+        return dialect(engine, body | {"stream": False}, caller)
+
+    async def count_tokens(request: Request, identity: Identity) -> Response:
+        return json_response(await with_model(host, request, identity, messages.count_tokens))
+
+    for path, (dialect, shape) in DIALECTS.items():
+        chosen = dialect if streams else functools.partial(unstreamed, dialect)
+        handler = generating(host, chosen, ping_seconds)
+        endpoints.add("POST", path, handler, requestBody=request_body(shape))
+    schema = request_body(messages.Body)
+    endpoints.add("POST", "/v1/messages/count_tokens", count_tokens, requestBody=schema)
+
+
+def add_status(endpoints: Endpoints, host: Host) -> None:
     def visible_jobs(identity: Identity) -> list[JobInfo]:
         if host.engine is None:
             return []
@@ -53,14 +99,11 @@ def add_routes(endpoints: Endpoints, host: Host) -> None:
         jobs = [*now.pending, *now.active, *now.parked]
         return [job for job in jobs if identity.admin or job.owner == identity.owner]
 
-    async def count_tokens(request: Request, _: Identity) -> Response:
-        return json_response(await messages.count_tokens(host.loaded(), await read_json(request)))
-
-    async def list_models(*_: object) -> Response:
-        return json_response(openai.models(host.loaded()))
+    async def list_models(_: Request, identity: Identity) -> Response:
+        return json_response(openai.listing(host.cards(identity.admin)))
 
     async def list_requests(_: Request, identity: Identity) -> Response:
-        return json_response({"object": "list", "data": visible_jobs(identity)})
+        return json_response(openai.listing(visible_jobs(identity)))
 
     async def cancel_request(request: Request, identity: Identity) -> Response:
         wanted = re.sub(r"^(chatcmpl-|cmpl-|resp_|msg_)", "", request.path_params["id"])
@@ -69,23 +112,20 @@ def add_routes(endpoints: Endpoints, host: Host) -> None:
         host.loaded().cancel(wanted, by=f"DELETE from {identity.owner or 'a client'}")
         return json_response({"id": wanted, "object": "request", "cancelled": True})
 
-    add = endpoints.add
-    for path, (dialect, shape) in _DIALECTS.items():
-        add("POST", path, generate(dialect), requestBody=request_body(shape))
-    add("POST", "/v1/messages/count_tokens", count_tokens, requestBody=request_body(messages.Body))
-    add("GET", "/v1/models", list_models)
-    add("GET", "/v1/requests", list_requests)
-    parameter = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
-    add("DELETE", "/v1/requests/{id}", cancel_request, parameters=[parameter])
-
-    @endpoints.router.get("/health")
-    async def health() -> Response:
+    async def health(*_: object) -> Response:
         """503, with the reason, unless work would make progress."""
         if problem := host.problem:
-            return json_response({"status": "unhealthy", "reason": problem}, 503)
-        return json_response({"status": "healthy"})
+            issues = [{"time": datetime.now(UTC), "description": problem}]
+            return json_response({"status": "unhealthy", "reason": problem, "issues": issues}, 503)
+        return json_response({"status": "healthy", "issues": []})
 
-    @endpoints.router.get("/health/live")
-    async def live() -> Response:
+    async def live(*_: object) -> Response:
         """200 for as long as this process answers, even while it replaces its worker."""
         return json_response({"status": "alive"})
+
+    endpoints.add("GET", "/v1/models", list_models)
+    endpoints.add("GET", "/v1/requests", list_requests)
+    parameter = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+    endpoints.add("DELETE", "/v1/requests/{id}", cancel_request, parameters=[parameter])
+    endpoints.add("GET", "/health", health, "anyone")
+    endpoints.add("GET", "/health/live", live, "anyone")

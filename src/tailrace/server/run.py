@@ -1,4 +1,4 @@
-"""Runs an app and its engine until a signal or the engine's failure ends them."""
+"""Runs an app and its host until a signal or an engine's failure ends them."""
 
 import asyncio
 import contextlib
@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 import uvicorn
 from fastapi import FastAPI
 
-from tailrace.engine.engine import Engine
 from tailrace.engine.log import log
 from tailrace.server.connection import HEADER_SECONDS, bounded_protocol
+from tailrace.server.tabby.switcher import Switcher
 
 _LAST_BYTES_SECONDS = 2
 
@@ -34,7 +34,7 @@ class _Server(uvicorn.Server):
 
 async def serve(
     app: FastAPI,
-    engine: Engine,
+    host: Switcher,
     started: "asyncio.Task[None]",
     listener: socket.socket,
     *,
@@ -42,7 +42,7 @@ async def serve(
     write_seconds: float,
     on_ready: Callable[[], None],
 ) -> None:
-    """`started` is the engine's start. Health checks are answered while it loads and drains."""
+    """`started` is the host's start. Health checks are answered while it loads and drains."""
     config = uvicorn.Config(
         app,
         http=bounded_protocol(write_seconds),
@@ -63,7 +63,7 @@ async def serve(
     def on_signal() -> None:
         seconds = 0 if closing else drain  # A second signal ends the drain.
         log(logging.INFO, "shutting down", drain_s=seconds)
-        closing.append(asyncio.create_task(engine.close(seconds)))
+        closing.append(asyncio.create_task(host.close(seconds)))
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
@@ -73,8 +73,8 @@ async def serve(
             return
         started.result()
         on_ready()
-        await engine.wait_closed()
+        await host.wait_closed()
     finally:
-        await engine.close()
+        await host.close()
         server.stop.set()
         await serving

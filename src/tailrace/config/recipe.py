@@ -1,0 +1,205 @@
+"""From settings in TabbyAPI's words to the arguments of an `Engine`."""
+
+import importlib.util
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tailrace.checkpoints.locate import locate
+from tailrace.checkpoints.spec import read_spec
+from tailrace.config.folders import Folder, model_folder, user_path
+from tailrace.config.keys import GPU_KEYS, KEYS, ON_THE_CPU, PER_MODEL, TWINS
+from tailrace.config.layers import MODEL_ARGUMENT, Config
+from tailrace.config.values import usual_name
+from tailrace.core.errors import InvalidRequest, StartupError
+from tailrace.core.fields import fields_of, suggestion
+from tailrace.core.options import Options
+
+_OWN_FILE = "tabby_config.yml"
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str  # As clients know it.
+    model: str
+    options: dict[str, Any]
+    settings: Config
+    folder: Path | None  # Where TabbyAPI's files for this model may be.
+
+
+def configured(server: Config, key: str, folder_key: str) -> tuple[str, str]:
+    """The name and the place of a model that the owner chose, which may be anywhere."""
+    written, source = server.given[key]
+    typed_in = source == MODEL_ARGUMENT
+    folder, path = model_folder(server[folder_key], folder_key), user_path(written)
+    inside = folder.get(written)
+    if inside and not (typed_in and path.exists()):
+        return inside.name, str(inside)
+    if path.exists():
+        return path.resolve().name, str(path.absolute())
+    if typed_in or (written.count("/") == 1 and not written.startswith(("/", "."))):
+        return written, written
+    try:
+        return written, str(folder.find(written, key))
+    except InvalidRequest as error:
+        raise StartupError(f"{source}: {error}") from None
+
+
+def requested(server: Config, body: Mapping[str, Any]) -> tuple[Config, list[str]]:
+    """The settings of a load request, and the names in it that are none."""
+    fields = dict(body)
+    for section in ("draft", "draft_model"):
+        if isinstance(nested := fields.pop(section, {}), str):
+            nested = {"name": nested}
+        if not isinstance(nested, dict):
+            raise InvalidRequest("it must be an object", section)
+        fields |= {"draft_model_name" if k == "name" else k: v for k, v in nested.items()}
+    settings = Config()
+    for name in fields.keys() & PER_MODEL:
+        try:
+            settings.set(name, fields[name], "the request")
+        except StartupError as error:
+            raise InvalidRequest(str(error).split(": ", 2)[2], name) from None
+    if draft := settings["draft_model_name"]:
+        _drafts(server).find(draft, "draft_model_name")
+    return settings, [name for name in fields if name not in PER_MODEL]
+
+
+def settings_for(server: Config, folder: Path | None, request: Config | None) -> Config:
+    """With no request, it is the model that the server starts with."""
+    settings, (beneath, above) = Config(), _own_settings(folder)
+    handed_on = {usual_name(name) for name in server["use_as_default"]}
+    settings.take(beneath, PER_MODEL)
+    settings.take(server, KEYS if request is None else KEYS.keys() - PER_MODEL | handed_on)
+    settings.take(request or Config())
+    settings.take(above, PER_MODEL)
+    settings.notes = beneath.notes + above.notes
+    return settings
+
+
+def recipe_for(server: Config, name: str, model: str, request: Config | None) -> Recipe:
+    """Reads files, and may download the model. Raises StartupError."""
+    folder = Path(model) if server["model_dir"] and Path(model).is_dir() else None
+    settings = settings_for(server, folder, request)
+    settings.notes += unused_notes(settings, PER_MODEL)
+    options = {key: settings[key] for key in fields_of(Options) if key in settings.given}
+    if request is not None or settings["max_seq_len"] > 0 or options.get("rope_alpha") == "auto":
+        # This also refuses a model that is not supported while the old one still serves.
+        _fit_context(settings, options, read_spec(locate(model)).context)
+    if size := settings["cache_size"]:
+        options["cache_tokens"] = size
+    if size := settings["max_batch_size"]:
+        options["max_batch"] = most = min(size, int(fields_of(Options)["max_batch"].meta.le or 0))
+        if most < size:
+            _note(settings, "max_batch_size", f"is more than the limit, so it is {most}")
+    for key in ("rope_scale", "rope_alpha"):
+        if options.get(key) == 1:  # TabbyAPI's word for leaving the checkpoint's alone.
+            del options[key]
+    _choose_draft(server, settings, options)
+    _choose_devices(settings, options)
+    return Recipe(name, model, options, settings, folder)
+
+
+def server_notes(server: Config) -> list[str]:
+    """What to say at start-up, apart from what each model's recipe says."""
+    notes = server.notes + unused_notes(server, KEYS.keys() - PER_MODEL)
+    handed_on = [usual_name(name) for name in server["use_as_default"]]
+    notes += [
+        f"{server.given['use_as_default'].source}: use_as_default: {name[:64]!r} is no key."
+        f"{suggestion(name, PER_MODEL)}"
+        for name in handed_on
+        if name not in KEYS
+    ]
+    idle = sorted(server.given.keys() & PER_MODEL - set(handed_on))
+    if idle and not server["model_name"]:
+        notes.append(
+            f"With no model_name, these apply only if in use_as_default: {', '.join(idle)}."
+        )
+    return notes
+
+
+def unused_notes(settings: Config, names: Collection[str]) -> list[str]:
+    return [
+        f"{source}: {name} has no effect: {key.instead}."
+        for name, (value, source) in settings.given.items()
+        if name in names
+        and (key := KEYS[name]).instead
+        and str(value).lower() != str(key.default).lower()
+    ]
+
+
+def _own_settings(folder: Path | None) -> tuple[Config, Config]:
+    """Early TabbyAPI had a model's keys at the top of its file, and put them below all others."""
+    beneath, above = Config(), Config()
+    if folder and (folder / _OWN_FILE).exists():
+        from tailrace.config.yaml_file import read_yaml
+
+        entries = read_yaml(folder / _OWN_FILE)
+        if any(usual_name(entry.name) == "model" for entry in entries):
+            above.read_sections(entries)
+        else:
+            beneath.read_section("model", entries)
+    for own in (beneath, above):
+        # The file may have come with a download, so it names no path.
+        for name in own.given.keys() - (PER_MODEL - {TWINS["draft_model_name"]}):
+            _note(own, name, "is ignored in a model's own file")
+            del own.given[name]
+    return beneath, above
+
+
+def _fit_context(settings: Config, options: dict[str, Any], trained: int) -> None:
+    wanted = max(0, settings["max_seq_len"]) or options.get("context") or trained
+    if options.get("rope_alpha") == "auto":
+        ratio = wanted / trained  # ExLlama's fit, so that a model behaves as it did there.
+        fitted = 0.28833 * ratio**2 + 0.80541 * ratio - 0.13436
+        options["rope_alpha"] = max(fitted, ratio) if ratio > 1 else 1
+    if settings["max_seq_len"] <= 0:
+        return
+    stretched = any(options.get(key, 0) not in (0, 1) for key in ("rope_scale", "rope_alpha"))
+    if wanted > trained and not stretched:
+        wanted = trained
+        why = f"is more than the model's own, so it is {wanted}; `rope_alpha: auto` stretches it"
+        _note(settings, "max_seq_len", why)
+    if 0 < settings["cache_size"] < wanted:
+        wanted = settings["cache_size"]
+        _note(settings, "max_seq_len", f"is more than cache_size, so it is {wanted}")
+    options["context"] = wanted
+
+
+def _drafts(server: Config) -> Folder:
+    return model_folder(server["draft_model_dir"], "draft_model_dir")
+
+
+def _choose_draft(server: Config, settings: Config, options: dict[str, Any]) -> None:
+    mode, name = settings["draft_mode"], settings["draft_model_name"]
+    if mode == "ngram":
+        options["ngram"] = True
+    elif mode == "mtp":
+        _note(settings, "draft_mode", "has no effect: a model's own draft head is not used")
+    elif mode == "model" and name:
+        try:
+            options["draft_model"] = str(_drafts(server).find(name, "draft_model_name"))
+        except InvalidRequest as error:
+            raise StartupError(f"{settings.given['draft_model_name'].source}: {error}") from None
+
+
+def _choose_devices(settings: Config, options: dict[str, Any]) -> None:
+    if str(options.get("backend")).startswith("exllama"):
+        del options["backend"]
+        _note(settings, "backend", "has no effect: tailrace chooses one of its own")
+    chosen = options.get("backend", "auto") == "torch" or options.get("device", "auto") != "auto"
+    if not (chosen or _has_gpu()):
+        for name in GPU_KEYS:
+            if options.pop(name, None):
+                _note(settings, name, f"has no effect: {ON_THE_CPU}")
+
+
+def _has_gpu() -> bool:
+    present = any(Path(device).exists() for device in _GPU_DEVICES)
+    return present and importlib.util.find_spec("torch") is not None
+
+
+def _note(settings: Config, name: str, text: str) -> None:
+    settings.notes.append(f"{settings.given[name].source}: {name} {text}.")

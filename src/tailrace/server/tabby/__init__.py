@@ -1,0 +1,1 @@
+"""What `tailrace serve` has that `router` has not: TabbyAPI's files, switches and routes."""

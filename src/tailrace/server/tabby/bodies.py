@@ -1,0 +1,30 @@
+"""Reads the body of an admin route, and describes it."""
+
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import Request
+
+from tailrace.api.body import convert, note_ignored
+from tailrace.api.reply import Json
+from tailrace.server.responses import read_json
+
+Shape = TypeVar("Shape", bound=msgspec.Struct)
+
+
+def fields(body: Json, shape: type[Shape]) -> Shape:
+    for name in body.keys() - {*shape.__struct_fields__, "model"}:
+        note_ignored(name)
+    converted: Shape = convert(body, shape)
+    return converted
+
+
+async def read(request: Request, shape: type[Shape], name: str = "") -> Shape:
+    """Early TabbyAPI called the field `name` just "name"."""
+    return fields(renamed(await read_json(request), name), shape)
+
+
+def renamed(body: Json, name: str) -> dict[str, Any]:
+    if name and "name" in body:
+        return {name: body["name"]} | {key: value for key, value in body.items() if key != "name"}
+    return body

@@ -1,0 +1,98 @@
+"""KoboldAI's routes, and those of KoboldCpp that its front ends use."""
+
+import functools
+import weakref
+
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tailrace.api import kobold
+from tailrace.api.reply import Caller, Json, Reply
+from tailrace.engine.engine import Engine
+from tailrace.engine.job import Job
+from tailrace.server.endpoints import Endpoints, Handler
+from tailrace.server.keys import Identity
+from tailrace.server.openapi import plain_body, request_body
+from tailrace.server.responses import json_response
+from tailrace.server.routes import generating, with_model
+from tailrace.server.tabby import bodies
+from tailrace.server.tabby.switcher import Switcher
+
+
+class Running(Struct):
+    genkey: str
+
+
+class Count(Struct):
+    prompt: str
+
+
+def _always(content: Json) -> Handler:
+    async def handler(*_: object) -> Response:
+        return json_response(content)
+
+    return handler
+
+
+async def _count(engine: Engine, body: Json, _: Caller) -> Json:
+    ids = await engine.tokenize(bodies.fields(body, Count).prompt)
+    return {"value": len(ids), "ids": ids}
+
+
+def add_kobold_routes(endpoints: Endpoints, host: Switcher) -> None:
+    # A client chooses its genkey, so one means something only beside its owner.
+    running: weakref.WeakKeyDictionary[Job, tuple[str, str]] = weakref.WeakKeyDictionary()
+
+    def start(engine: Engine, body: Json, caller: Caller, *, stream: bool) -> Reply:
+        generation = kobold.Generation(engine, body, caller, stream=stream)
+        running[generation.jobs[0]] = caller.owner, generation.key
+        return generation
+
+    async def jobs_of(request: Request, identity: Identity) -> list[Job]:
+        wanted = identity.owner, (await bodies.read(request, Running)).genkey
+        host.current()
+        found = [job for job, label in running.items() if label == wanted]
+        return [job for job in found if job.partial().finish_reason is None]
+
+    async def check(request: Request, identity: Identity) -> Response:
+        jobs = await jobs_of(request, identity)
+        return json_response({"results": [{"text": job.partial().text} for job in jobs[-1:]]})
+
+    async def abort(request: Request, identity: Identity) -> Response:
+        for job in await jobs_of(request, identity):
+            job.cancel(f"an abort from {identity.owner or 'a client'}")
+        return json_response({"success": True})
+
+    async def count(request: Request, identity: Identity) -> Response:
+        return json_response(await with_model(host, request, identity, _count, named=False))
+
+    async def model(*_: object) -> Response:
+        return json_response({"result": f"tabbyAPI/{host.current().recipe.name}"})
+
+    async def context(*_: object) -> Response:
+        info = host.current().info
+        return json_response({"value": info and info.context})
+
+    add, ping, schema = endpoints.add, host.config["sse_ping_interval"], request_body(kobold.Body)
+    whole, streamed = (
+        generating(host, functools.partial(start, stream=s), ping) for s in (False, True)
+    )
+    for root in ("/api/v1", "/api/latest"):
+        add("POST", f"{root}/generate", whole, requestBody=schema)
+        add("GET", f"{root}/model", model)
+        add("GET", f"{root}/config/max_length", context)
+        add("GET", f"{root}/config/max_context_length", context)
+        # Front ends choose what to send by these versions, and always ask for soft prompts.
+        add("GET", f"{root}/info/version", _always({"result": "1.2.5"}), "anyone")
+        add("GET", f"{root}/config/soft_prompts_list", _always({"values": []}), "anyone")
+        add("GET", f"{root}/config/soft_prompt", _always({"value": ""}), "anyone")
+        add("PUT", f"{root}/config/soft_prompt", _always({}), "anyone")
+    add("GET", "/api/extra/version", _always({"result": "KoboldCpp", "version": "1.74"}), "anyone")
+    add("GET", "/api/extra/true_max_context_length", context)
+    streamed = whole if host.config["disable_request_streaming"] else streamed
+    add("POST", "/api/extra/generate/stream", streamed, requestBody=schema)
+    add("GET", "/api/extra/generate/check", check)
+    add("POST", "/api/extra/generate/check", check, requestBody=plain_body(Running))
+    add("POST", "/api/extra/abort", abort, requestBody=plain_body(Running))
+    add("POST", "/api/extra/tokencount", count, requestBody=plain_body(Count))

@@ -1,0 +1,143 @@
+"""Routes for templates, sampler presets and tokens."""
+
+import asyncio
+from typing import Any
+
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tailrace.api import openai
+from tailrace.api.chat import Message
+from tailrace.api.conversation import Conversation
+from tailrace.api.presets import Preset
+from tailrace.api.reply import Caller, Json
+from tailrace.config.folders import PRESETS, TEMPLATES
+from tailrace.core.errors import InvalidRequest, StartupError
+from tailrace.engine.engine import Engine
+from tailrace.server.endpoints import Endpoints
+from tailrace.server.keys import Identity
+from tailrace.server.openapi import plain_body
+from tailrace.server.responses import json_response
+from tailrace.server.routes import with_model
+from tailrace.server.tabby import bodies
+from tailrace.server.tabby.presets import noted, read_preset
+from tailrace.server.tabby.switcher import Switcher
+from tailrace.server.tabby.templates import named_template
+
+
+class TemplateSwitch(Struct):
+    prompt_template_name: str
+
+
+class PresetSwitch(Struct):
+    preset: str = ""
+    overrides: dict[str, Any] = {}
+
+
+class Encode(Struct):
+    text: str | list[Message]
+    add_bos_token: bool = True
+    encode_special_tokens: bool = True
+    template_vars: dict[str, Any] = {}
+
+
+class Decode(Struct):
+    tokens: list[int]
+    decode_special_tokens: bool = True
+
+
+def add_template_routes(endpoints: Endpoints, host: Switcher) -> None:
+    async def list_templates(_: Request, identity: Identity) -> Response:
+        active = [host.model.template.name] if host.model and host.model.template else []
+        return json_response(openai.listing(TEMPLATES.names() if identity.admin else active))
+
+    async def switch(request: Request, _: Identity) -> Response:
+        field = "prompt_template_name"
+        asked, model = await bodies.read(request, TemplateSwitch, field), host.current()
+        try:
+            model.template = await asyncio.to_thread(
+                named_template, asked.prompt_template_name, model.recipe.folder, field
+            )
+        except StartupError as error:
+            raise InvalidRequest(str(error), field) from None
+        return json_response(None)
+
+    async def unload(*_: object) -> Response:
+        """Chat is refused until another is chosen."""
+        host.current().template = None
+        return json_response(None)
+
+    for path in ("/v1/templates", "/v1/template/list"):
+        endpoints.add("GET", path, list_templates)
+    schema = plain_body(TemplateSwitch)
+    endpoints.add("POST", "/v1/template/switch", switch, "admin", requestBody=schema)
+    endpoints.add("POST", "/v1/template/unload", unload, "admin")
+
+
+def add_preset_routes(endpoints: Endpoints, host: Switcher) -> None:
+    async def list_presets(_: Request, identity: Identity) -> Response:
+        return json_response(
+            {
+                "selected_preset": host.preset.name if host.preset else None,
+                "overrides": host.preset.overrides if host.preset else {},
+                "presets": PRESETS.names() if identity.admin else [],
+            }
+        )
+
+    async def switch(request: Request, _: Identity) -> Response:
+        asked = await bodies.read(request, PresetSwitch)
+        if asked.preset:
+            try:
+                path = PRESETS.find(asked.preset, "preset")
+                host.preset = await asyncio.to_thread(read_preset, path)
+            except StartupError as error:
+                raise InvalidRequest(str(error), "preset") from None
+        elif asked.overrides:
+            host.preset = noted(await asyncio.to_thread(Preset, None, asked.overrides))
+        else:
+            raise InvalidRequest("either it or overrides is required", "preset")
+        return json_response(None)
+
+    async def unload(*_: object) -> Response:
+        host.preset = None
+        return json_response(None)
+
+    for path in ("/v1/sampling/overrides", "/v1/sampling/override/list"):
+        endpoints.add("GET", path, list_presets)
+    schema = plain_body(PresetSwitch)
+    endpoints.add("POST", "/v1/sampling/override/switch", switch, "admin", requestBody=schema)
+    endpoints.add("POST", "/v1/sampling/override/unload", unload, "admin")
+
+
+async def _encode(engine: Engine, body: Json, caller: Caller) -> Json:
+    asked = bodies.fields(body, Encode)
+    options = {"add_bos_token": asked.add_bos_token}
+    if isinstance(asked.text, str):
+        tokens = await engine.tokenize(asked.text, **options)
+    else:
+        messages, arguments = Conversation(
+            messages=[each.for_template() for each in asked.text],
+            settings={},
+            variables=asked.template_vars,
+            add_generation_prompt=False,
+        ).prompt(engine, caller.rules)
+        tokens = await engine.tokenize(messages, **options, **arguments)
+    return {"tokens": tokens, "length": len(tokens)}
+
+
+async def _decode(engine: Engine, body: Json, _: Caller) -> Json:
+    asked = bodies.fields(body, Decode)
+    skip = not asked.decode_special_tokens
+    return {"text": await engine.detokenize(asked.tokens, skip_special_tokens=skip)}
+
+
+def add_token_routes(endpoints: Endpoints, host: Switcher) -> None:
+    async def encode(request: Request, identity: Identity) -> Response:
+        return json_response(await with_model(host, request, identity, _encode, named=False))
+
+    async def decode(request: Request, identity: Identity) -> Response:
+        return json_response(await with_model(host, request, identity, _decode, named=False))
+
+    endpoints.add("POST", "/v1/token/encode", encode, requestBody=plain_body(Encode))
+    endpoints.add("POST", "/v1/token/decode", decode, requestBody=plain_body(Decode))

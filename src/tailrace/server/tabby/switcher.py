@@ -1,0 +1,289 @@
+"""The host of `tailrace serve`, whose model can be replaced, unloaded and woken while it serves."""
+
+import asyncio
+import contextlib
+import ctypes
+import gc
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from typing import Any
+
+from tailrace.api import openai
+from tailrace.api.errors import Refusal
+from tailrace.api.reply import Json
+from tailrace.api.rules import Rules
+from tailrace.config.folders import model_folder
+from tailrace.config.layers import Config
+from tailrace.config.recipe import configured
+from tailrace.core.errors import EngineUnavailable, StartupError, TailraceError
+from tailrace.engine.engine import Engine, journal_of
+from tailrace.engine.log import log
+from tailrace.engine.threads import in_daemon_thread
+from tailrace.server.host import NO_MODEL, Host
+from tailrace.server.tabby.model import Model, plan
+from tailrace.server.tabby.presets import starting_preset
+from tailrace.server.tabby.templates import usual_template
+from tailrace.server.tabby.turns import STOPPING, Turns
+
+LOAD_STEPS = 3  # Its files are checked; the old model has gone; it serves.
+_LOADING = "the model is loading"
+_POLL_SECONDS = 0.02
+_BORROWER_SECONDS = 5.0
+
+
+class Switcher(Host):
+    """One model is in memory at a time, so the old one goes before the new one comes."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(None)
+        self.config = config
+        self.models = model_folder(config["model_dir"], "model_dir")
+        self.model: Model | None = None  # With no engine, it was idle and a request will wake it.
+        self.preset = starting_preset(config)
+        self.turns = Turns(config["max_batch"] + config["max_queue"], config["queue_timeout"])
+        self._first = (
+            configured(config, "model_name", "model_dir") if config["model_name"] else None
+        )
+        self._started = False
+        self._activity: str | None = None
+        self._borrowers = 0
+        self._used = asyncio.Event()
+        self._ended = asyncio.Event()
+        self._failure: Exception | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    # Its life, which looks like an engine's.
+
+    async def start(self) -> None:
+        async with self.turns.take():
+            await self.turns.complete(self._start())
+        self._started = True
+        if seconds := self.config["idle_unload"]:
+            self.spawn(self._unload_when_idle(seconds))
+
+    async def close(self, drain: float = 0.0) -> None:
+        await self.turns.close()
+        if self.engine:
+            await self.engine.close(drain)
+        self._ended.set()
+
+    async def wait_closed(self) -> None:
+        """Raises if an engine gave up on its worker."""
+        await self._ended.wait()
+        if self._failure:
+            raise self._failure
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    # What requests see.
+
+    @property
+    def problem(self) -> str | None:
+        if self.turns.closed:
+            return super().problem or STOPPING
+        return (self._activity or super().problem) if self._started else _LOADING
+
+    @property
+    def may_wait(self) -> bool:
+        return self.turns.busy or self.engine is None or self.config["inline_model_loading"]
+
+    def current(self) -> Model:
+        if self.model is None:
+            problem = self.problem
+            raise EngineUnavailable(f"There is no model yet: {problem}." if problem else NO_MODEL)
+        return self.model
+
+    @contextlib.asynccontextmanager
+    async def serving(self, name: str, admin: bool) -> AsyncIterator[tuple[Engine, Rules]]:
+        if not self._started:
+            raise EngineUnavailable(f"The engine is not running: {_LOADING}.")
+        async with self.turns.take():
+            if self._is_inline_load(name, admin):
+                await self.turns.complete(self._switch(name, Config(), False, lambda _: None))
+            model = await self.awake()
+        self._borrowers += 1
+        try:
+            yield self.loaded(), model.rules(self.preset)
+        finally:
+            self._borrowers -= 1
+            self._used.set()
+
+    def cards(self, admin: bool) -> list[Json]:
+        if not self._started:
+            raise EngineUnavailable(f"The engine is not running: {_LOADING}.")
+        cards = {name: openai.card(name) for name in self._dummy_names()}
+        if self.model and self.model.info:
+            name = self.model.recipe.name
+            cards[name] = openai.card(name, max_model_len=self.model.info.context)
+        if admin:
+            names = self.models.names(but=model_folder(self.config["draft_model_dir"], "").path)
+            for name in [*self._first[:1], *names] if self._first else names:
+                cards.setdefault(name, openai.card(name))
+        return list(cards.values())
+
+    # Changes.
+
+    def place_of(self, name: str) -> str:
+        """Raises InvalidRequest for a name that is not to be had."""
+        if self._first and name == self._first[0]:
+            return self._first[1]
+        return str(self.models.find(name, "model_name"))
+
+    async def load(
+        self, name: str, request: Config, *, hurry: bool, on_step: Callable[[int], None]
+    ) -> None:
+        async with self.turns.take():
+            await self.turns.complete(self._switch(name, request, hurry, on_step))
+
+    async def unload(self) -> None:
+        async with self.turns.take():
+            self.current()
+            self.model = None
+            await self.turns.complete(self._retire(0, "the model was unloaded"))
+
+    async def awake(self) -> Model:
+        """Within a turn."""
+        model = self.current()
+        if self.engine is None:
+            try:
+                await self.turns.complete(self._run(model))
+            except StartupError as error:
+                raise EngineUnavailable(f"The model could not be loaded again. {error}") from None
+        return model
+
+    async def drain(self, seconds: float) -> None:
+        """Within a turn. Waits for the jobs to end, and briefly for texts that are being read."""
+        journal, began = journal_of(self.loaded()), time.monotonic()
+        while (waited := time.monotonic() - began) < max(seconds, _BORROWER_SECONDS):
+            if not (self._borrowers or (journal.live and waited < seconds)):
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _start(self) -> None:
+        if self._first:
+            await self._run(await self._plan(*self._first, None))
+
+    async def _plan(self, name: str, place: str, request: Config | None) -> Model:
+        model = await in_daemon_thread(lambda: plan(self.config, name, place, request))
+        for note in model.recipe.settings.notes:
+            log(logging.WARNING, note)
+        return model
+
+    async def _switch(
+        self, name: str, request: Config, hurry: bool, on_step: Callable[[int], None]
+    ) -> None:
+        old = self.model
+        is_same = old is not None and old.recipe.name == name
+        # With no folder of models, the flags can only be meant for this one.
+        as_at_start = not (self.config["model_dir"] or request.given)
+        try:
+            if not (is_same and not request.given):
+                new = await self._plan(name, self.place_of(name), None if as_at_start else request)
+                on_step(1)
+                with self._doing("the model is being replaced"):
+                    seconds = 0 if hurry else self.config["switch_timeout"]
+                    await self._retire(seconds, "the model was replaced")
+                    on_step(2)
+                    await self._run_or_restore(new, old)
+        except (StartupError, OSError) as error:
+            log(logging.WARNING, "a model could not be loaded", model=name, error=str(error))
+            kept = f" {self.model.recipe.name} is still served." if self.model else ""
+            raise Refusal(
+                422, "load_failed", f"{name} could not be loaded. {error}{kept}"
+            ) from None
+
+    async def _run_or_restore(self, new: Model, old: Model | None) -> None:
+        self.model = None
+        try:
+            await self._run(new)
+        except Exception:
+            try:
+                if old:
+                    await self._run(old)
+            except StartupError as error:
+                log(logging.ERROR, "the old model could not be restored", error=str(error))
+            raise
+
+    async def _run(self, model: Model) -> None:
+        self.engine = engine = Engine(model.recipe.model, **model.recipe.options)
+        try:
+            for watcher in self._watchers:
+                watcher(engine)
+            await engine.start()
+            if not (model.info or model.template):
+                model.template = usual_template(model.recipe, engine.info.chat_template)
+        except BaseException:
+            self.engine = None
+            await engine.close()
+            raise
+        model.info, self.model = engine.info, model
+        self.spawn(self._notice_failure(engine))
+        self._used.set()
+        if self._started:
+            log(logging.INFO, "model loaded", model=model.recipe.name)
+
+    async def _retire(self, seconds: float, reason: str) -> None:
+        if self.engine is None:
+            return
+        await self.drain(seconds)
+        await self.engine.close(reason=reason)
+        self.engine = None
+        log(logging.INFO, reason)
+        await asyncio.sleep(_POLL_SECONDS)  # Streams that it ended let go of it.
+        _return_memory()
+
+    async def _notice_failure(self, engine: Engine) -> None:
+        try:
+            await engine.wait_closed()
+        except Exception as error:
+            self._failure = error
+            self._ended.set()
+
+    async def _unload_when_idle(self, seconds: float) -> None:
+        while not self.turns.closed:
+            await self._used.wait()
+            while self._is_working():  # noqa: ASYNC110
+                await asyncio.sleep(min(1, seconds))
+            self._used.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._used.wait(), seconds)
+            with contextlib.suppress(TailraceError):  # A line that is full is not idle.
+                async with self.turns.take():
+                    if not (self._used.is_set() or self._is_working()):
+                        await self.turns.complete(self._retire(0, "the model was idle"))
+
+    def _is_working(self) -> bool:
+        return bool(self._borrowers or (self.engine and journal_of(self.engine).live))
+
+    def _is_inline_load(self, name: str, admin: bool) -> bool:
+        if not (name and self.config["inline_model_loading"]) or name in self._dummy_names():
+            return False
+        if self.model and name in (self.model.recipe.name, *(x.name for x in self.model.loras)):
+            return False
+        if not admin:
+            message = "That model is not loaded, and only an admin key may load one."
+            raise Refusal(401, "invalid_admin_key", message)
+        return bool(self.models.get(name) or (self._first and name == self._first[0]))
+
+    def _dummy_names(self) -> tuple[str, ...]:
+        return tuple(self.config["dummy_model_names"] if self.config["use_dummy_models"] else ())
+
+    @contextlib.contextmanager
+    def _doing(self, activity: str) -> Iterator[None]:
+        self._activity = activity
+        try:
+            yield
+        finally:
+            self._activity = None
+
+
+def _return_memory() -> None:
+    """Of this process: a tokeniser is tens of megabytes, and glibc would keep what it frees."""
+    gc.unfreeze()  # The first engine was frozen with the rest of start-up.
+    gc.collect()
+    gc.freeze()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

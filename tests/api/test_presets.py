@@ -1,0 +1,44 @@
+import pytest
+
+from tailrace import InvalidRequest, StartupError
+from tailrace.api.presets import Preset
+from tailrace.server.tabby.presets import read_preset
+from tests.support.tabby import FORCED, STEADY
+
+
+@pytest.mark.parametrize(
+    ("name", "entry", "sent", "used"),
+    [
+        ("top_k", {"override": 40}, None, 40),
+        ("top_k", {"override": 40}, 5, 5),
+        ("top_k", {"override": 40, "force": True}, 5, 40),
+        ("top_k", {"override": 0, "force": True}, 5, 5),
+        ("top_k", {"override": 0, "force": True}, None, 0),
+        ("top_k", {"override": None, "force": True}, None, None),
+        ("min_p", {"override": "1e-2", "Force": "true"}, 0.5, 0.01),
+        ("max_tokens", {"override": 0}, None, None),
+        ("stop", {"override": "a", "additive": True}, ["a", "b"], ["a", "a", "b"]),
+        ("stop", {"override": ["a"], "additive": True, "force": True}, ["b"], ["a"]),
+        ("banned_tokens", {"override": "1, 2", "additive": True}, [3], [1, 2, 3]),
+    ],
+)
+def test_defaults_force_and_additive(name, entry, sent, used):
+    assert Preset("", {name: entry}).apply({} if sent is None else {name: sent}).get(name) == used
+
+
+def test_a_real_preset_as_windows_saves_it(tmp_path):
+    (path := tmp_path / "p.yml").write_bytes(
+        b"\xef\xbb\xbf" + STEADY.replace("\n", "\r\n").encode()
+    )
+    assert read_preset(path).apply({"temperature": 2, "max_tokens": 1}) == FORCED
+
+
+def test_mistakes_are_named(tmp_path):
+    assert Preset("", {"temprature": {"override": 1}}).notes == [
+        "'temprature' is ignored. Did you mean temperature?"
+    ]
+    with pytest.raises(InvalidRequest, match=r"top_k: .*forse"):
+        Preset("", {"top_k": {"override": 1, "forse": True}})
+    (path := tmp_path / "p.yml").write_text("top_k:\n  override: 1\ntop_p:\n  override: 7")
+    with pytest.raises(StartupError, match=r"p\.yml:3: top_p: expected float <= 1"):
+        read_preset(path)

@@ -1,0 +1,108 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tailrace import InvalidRequest, StartupError
+from tailrace.config.folders import Folder, model_folder
+from tailrace.config.layers import load_config
+from tailrace.config.recipe import configured, recipe_for, requested, server_notes
+from tests.support.tabby import fill
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, tiny):
+    monkeypatch.chdir(tmp_path)
+    return fill(tmp_path, {"models/a": tiny, "models/small": tiny, "secret/x.jinja": "x"})
+
+
+def recipe(model_section, request=None, own=None, **flags):
+    Path("config.yml").write_text(f"model:\n  model_name: a\n  {model_section}")
+    if own:
+        Path("models/a/tabby_config.yml").write_text(own)
+    server = load_config(None, None, flags, {})
+    asked = None if request is None else requested(server, request)[0]
+    return recipe_for(server, *configured(server, "model_name", "model_dir"), asked)
+
+
+def test_tabby_s_words_become_options():
+    made = recipe(
+        "max_seq_len: 99999\n  cache_size: 8192\n  max_batch_size: 999", draft_mode="ngram"
+    )
+    assert made.options == {"context": 4096, "cache_tokens": 8192, "max_batch": 256, "ngram": True}
+    assert [note.split()[1] for note in made.settings.notes] == ["max_seq_len", "max_batch_size"]
+    assert recipe("max_seq_len: 2048\n  cache_size: 1024").options["context"] == 1024
+    assert recipe("max_seq_len: -1").options == {}
+
+
+def test_later_loads_inherit_the_machine_s_keys_and_those_in_use_as_default():
+    section = "threads: 1\n  cache_mode: Q4\n  max_seq_len: 512\n  use_as_default: [cache_mode]"
+    assert recipe(section, {}).options == {"threads": 1, "cache_mode": "q4"}
+    assert recipe(section, {"cache_mode": "Q8"}).options["cache_mode"] == "q8"
+
+
+@pytest.mark.parametrize(
+    ("own", "context"),
+    [
+        ("model:\n  max_seq_len: 256\n  cache_mode: Q6", 256),
+        ("max_seq_len: 256\ncache_mode: Q6", 512),
+    ],
+)
+def test_a_model_s_own_file_is_above_the_request_or_in_its_early_form_below(own, context):
+    assert recipe("", {"max_seq_len": 512}, own).options == {"context": context, "cache_mode": "q6"}
+
+
+def test_neither_a_request_nor_a_model_s_file_can_name_a_path(folder):
+    made = recipe("", {"threads": 9, "model_dir": "/"}, f"draft_model: {folder}\nmax_queue: 1")
+    assert made.options == {}
+    assert len(made.settings.notes) == 2
+    assert recipe("", {"draft": {"name": "small"}}).options == {
+        "draft_model": f"{folder}/models/small"
+    }
+    for draft in (str(folder / "secret"), {"draft_model_name": "../secret"}):
+        with pytest.raises(InvalidRequest, match="inside draft_model_dir"):
+            recipe("", {"draft_model": draft})
+    with pytest.raises(StartupError, match=r"tabby_config.yml:2: .*inside draft_model_dir"):
+        recipe("", {}, "draft_model:\n  draft_model_name: ../secret")
+
+
+def test_a_misspelt_model_or_inherited_key():
+    with pytest.raises(StartupError, match=r"--model-name: .*did you mean small\?"):
+        recipe("", model_name="smal")
+    Path("config.yml").unlink()
+    server = load_config(None, None, {"use_as_default": ["cache_mod"], "cache_mode": "q4"}, {})
+    misspelt, idle = server_notes(server)
+    assert ("Did you mean cache_mode?" in misspelt, idle.endswith(": cache_mode.")) == (True, True)
+
+
+@pytest.mark.parametrize("written", ["models", ".\\models\\", "secret\\..\\models"])
+def test_windows_paths(written):
+    assert model_folder(written, "model_dir").names() == ["a", "small"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "",
+        " ",
+        ".",
+        "..",
+        "../secret",
+        "..\\secret",
+        "a/../../secret",
+        "/",
+        "\\x",
+        "a\0",
+        "a\nb",
+        "x" * 300,
+    ],
+)
+def test_a_name_stays_in_its_folder(name):
+    with pytest.raises(InvalidRequest, match="inside"):
+        model_folder("models", "model_dir").find(name, "name")
+
+
+def test_a_link_that_the_owner_made_is_followed(folder):
+    os.symlink(folder / "secret/x.jinja", "models/linked.jinja")  # noqa: PTH211
+    templates = Folder("models", "", files=(".jinja",), folders=False)
+    assert (templates.names(), templates.find("linked", "").read_text()) == (["linked"], "x")
