@@ -11,6 +11,7 @@ SLOW = {
     "huggingface_hub",
     "jinja2",
     "numpy",
+    "pydantic",
     "rich",
     "torch",
     "yaml",

@@ -1,15 +1,30 @@
 """The entry point. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from tailrace.cli import batch, bench, chat, config, convert, perplexity, serve
 from tailrace.cli.flags import ConfigCommand
 from tailrace.core.errors import TailraceError
 
+
+class _Commands(TyperGroup):
+    def get_help_option(self, ctx: Any) -> Any:
+        option: Any = super().get_help_option(ctx)
+        option.default = False  # To check None, typer imports pydantic, which doubles the time.
+        return option
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for command in self.commands.values():
+            command.short_help = (command.help or "").partition("\n")[0]  # Wrapped, and not cut.
+        super().format_commands(ctx, formatter)
+
+
 app = typer.Typer(
+    cls=_Commands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
