@@ -4,7 +4,7 @@ from tailrace.engine.record import Record
 
 
 class Observer:
-    """Override what you need. Every call is made on the engine's loop, and must be brief.
+    """Override what you need. Calls are made on the engine's loop: be brief, and never raise.
 
     Times are those of the journal's clock.
     """

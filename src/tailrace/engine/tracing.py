@@ -1,11 +1,23 @@
 """An OpenTelemetry span for each job, with a child for each of its phases."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 
 from opentelemetry import trace
 
+from tailrace.engine.log import logger
 from tailrace.engine.observer import Observer
 from tailrace.engine.record import Record
+
+
+@contextlib.contextmanager
+def _contained() -> Iterator[None]:
+    """The program's samplers and span processors run inside the journal, and must not stop it."""
+    try:
+        yield
+    except Exception:
+        logger.exception("a span was lost")
 
 
 class Tracing(Observer):
@@ -16,11 +28,13 @@ class Tracing(Observer):
         self._tracer = trace.get_tracer("tailrace")
         self._spans: dict[Record, trace.Span] = {}
 
+    @_contained()
     def opened(self, record: Record) -> None:
         span = self._tracer.start_span("tailrace.job")
         if span.is_recording():
             self._spans[record] = span
 
+    @_contained()
     def released(self, record: Record, now: float) -> None:
         if (span := self._spans.pop(record, None)) is None:
             return
