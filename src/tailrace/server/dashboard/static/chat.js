@@ -101,7 +101,7 @@ async function receive(body, reply, signal) {
   for await (const chunk of stream("v1/chat/completions", body, signal)) {
     const [choice] = chunk.choices;
     reply.add(choice?.delta ?? {});
-    reason = choice?.eos_reason ?? choice?.finish_reason ?? reason;
+    reason = choice?.eos_reason === "loop_detected" ? "loop" : (choice?.finish_reason ?? reason);
     usage = chunk.usage ?? usage;
   }
   if (!reason || !usage) throw new Error("The connection closed before the reply ended.");
