@@ -19,25 +19,25 @@ class Turns:
         self.closed = False
         self._most_waiting, self._seconds = most_waiting, seconds
         self._lock = asyncio.Lock()
-        self._waiting = 0
+        self.waiting = 0
         self._change: asyncio.Task[Any] | None = None
 
     @property
     def busy(self) -> bool:
-        return self._lock.locked() or self._waiting > 0
+        return self._lock.locked() or self.waiting > 0
 
     @contextlib.asynccontextmanager
     async def take(self) -> AsyncIterator[None]:
-        if self._waiting >= self._most_waiting:
-            raise QueueFull(f"{self._waiting} requests wait for a model. Try again shortly.")
-        self._waiting += 1
+        if self.waiting >= self._most_waiting:
+            raise QueueFull(f"{self.waiting} requests wait for a model. Try again shortly.")
+        self.waiting += 1
         try:
             async with asyncio.timeout(self._seconds):
                 await self._lock.acquire()
         except TimeoutError:
             raise Timeout(f"The model was still changing after {self._seconds:g} s.") from None
         finally:
-            self._waiting -= 1
+            self.waiting -= 1
         try:
             self._check_open()
             yield
