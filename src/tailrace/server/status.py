@@ -1,32 +1,32 @@
 """The server at this moment, in the figures that /metrics and the dashboard share."""
 
-import contextlib
 from typing import get_args
 
 from msgspec import Struct
 
-from tailrace.core.errors import EngineUnavailable
 from tailrace.core.options import PAGE_TOKENS
 from tailrace.engine.engine import journal_of
 from tailrace.engine.record import Phase
-from tailrace.server.host import Host
+from tailrace.server.tabby.switcher import Switcher
 
 
 class Status(Struct):
     problem: str | None
     jobs: dict[Phase, int]
     model: str | None = None  # None until one has loaded.
+    asleep: bool = False  # It was idle, and the next request loads it again.
     oldest_wait: float = 0.0
     cache_used: int = 0  # In tokens.
     cache_capacity: int = 0
 
 
-def status_of(host: Host) -> Status:
+def status_of(host: Switcher) -> Status:
     status = Status(host.problem, dict.fromkeys(get_args(Phase), 0))
+    if host.model and host.model.info:
+        status.model, status.cache_capacity = host.model.recipe.name, host.model.info.cache_tokens
+        status.asleep = host.engine is None
     if host.engine is None:
         return status
-    with contextlib.suppress(EngineUnavailable):
-        status.model, status.cache_capacity = host.engine.info.name, host.engine.info.cache_tokens
     journal = journal_of(host.engine)
     now, status.cache_used = journal.clock(), journal.pages_in_use * PAGE_TOKENS
     for record in journal.live.values():

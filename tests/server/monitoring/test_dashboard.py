@@ -8,9 +8,11 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.support.programs import program
-from tests.support.server import ENDLESS
+from tests.support.server import ENDLESS, serving
+from tests.support.tabby import fill
 from tests.support.waiting import until
 
+QUICKER_POLLS = "const later = setTimeout; setTimeout = (work, ms) => later(work, ms / 4);"
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
 expect.set_options(timeout=30_000)
@@ -31,6 +33,7 @@ async def opened(browser, server, key, **device):
     page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
     page.on("request", lambda sent: sent.url.startswith(server.url) or faults.append(sent.url))
     try:
+        await page.add_init_script(QUICKER_POLLS)
         await page.goto(server.url)
         if key:
             await enter_key(page, key)
@@ -143,6 +146,27 @@ async def test_on_a_phone_a_key_sees_only_its_own_and_a_restart(browser, watched
 
         await page.context.set_offline(True)
         await expect(page.get_by_role("alert")).to_contain_text("out of date")
+
+
+async def test_models_are_loaded_and_the_counts_outlive_them(browser, tiny, tmp_path):
+    fill(tmp_path, {"models/one": tiny, "models/two": tiny, "models/empty/notes.txt": ""})
+    with serving(None, "--model-name=one", "--disable-auth", "--threads=1", cwd=tmp_path) as server:
+        async with opened(browser, server, key=None) as page:
+            await server.complete(prompt="Once", max_tokens=3, ignore_eos=True)
+            await page.get_by_role("link", name="Models").click()
+            await page.get_by_role("button", name="Load empty").click()
+            await expect(page.get_by_role("alert")).to_contain_text("one is still served")
+            await page.get_by_role("button", name="Load two").click()
+            unload = page.get_by_role("button", name="Unload two")
+            await expect(unload).to_be_enabled()
+            reply = await server.complete(prompt="Once", max_tokens=4, ignore_eos=True)
+            assert reply["model"] == "two"
+            page.once("dialog", lambda question: question.accept())
+            await unload.click()
+            await expect(page.locator("#health")).to_have_text("no model")
+            await page.get_by_role("link", name="Engine").click()
+            await expect(rows(page, "Recent endings")).to_have_count(2)
+        assert "tailrace_generated_tokens_total 7.0" in (await server.http.get("/metrics")).text
 
 
 @pytest.mark.parametrize("name", ["none.js", "..%2Froutes.py", "uplot"])

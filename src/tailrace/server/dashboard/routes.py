@@ -14,10 +14,10 @@ from tailrace.api.errors import Refusal
 from tailrace.engine.engine import journal_of
 from tailrace.server.dashboard.history import History, row_of
 from tailrace.server.endpoints import Endpoints
-from tailrace.server.host import Host
 from tailrace.server.keys import Identity
 from tailrace.server.responses import error_response, json_response
 from tailrace.server.status import status_of
+from tailrace.server.tabby.switcher import Switcher
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {
@@ -39,7 +39,7 @@ _MOST_JOBS = 50
 _MOST_ENDINGS = 12
 
 
-def add_dashboard(endpoints: Endpoints, host: Host) -> None:
+def add_dashboard(endpoints: Endpoints, host: Switcher) -> None:
     history = History()
     host.watch(lambda engine: journal_of(engine).observers.append(history))
     files = {f.relative_to(_STATIC).as_posix(): f for f in _STATIC.rglob("*") if f.suffix in _TYPES}

@@ -35,9 +35,10 @@ function showHealth(word, tone, problem) {
 }
 
 function show(state) {
-  const { model, problem } = state.status;
+  const { model, problem, asleep } = state.status;
   setText(byId("model"), model ?? "");
   if (problem) showHealth("unhealthy", "bad", `Work cannot go on: ${problem}.`);
+  else if (asleep) showHealth("idle, unloaded", "", "");
   else if (model) showHealth("healthy", "good", "");
   else showHealth("no model", "warn", "");
 

@@ -69,7 +69,7 @@ export function showModels(current) {
 
 export async function openModels() {
   try {
-    names = (await get("v1/model/list")).data.map((card) => card.id);
+    names = (await get("v1/model/list")).data.map((card) => card.id).sort();
     setText(byId("models-problem"), "");
   } catch (error) {
     setText(byId("models-problem"), error.message);
