@@ -22,6 +22,7 @@ class Status(Struct):
 
 def status_of(host: Switcher) -> Status:
     status = Status(host.problem, dict.fromkeys(get_args(Phase), 0))
+    status.jobs["queued"] = host.turns.waiting  # For a model that is being changed or woken.
     if host.model and host.model.info:
         status.model, status.cache_capacity = host.model.recipe.name, host.model.info.cache_tokens
         status.asleep = host.engine is None

@@ -17,9 +17,10 @@ function tile(id, figure, note) {
 function showTiles({ now, status, charts, restarts, restart_count }) {
   const { queued, prefill, decoding, parked } = status.jobs;
   const { cache_used: used, cache_capacity: capacity } = status;
+  const waiting = status.oldest_wait ? `for up to ${duration(status.oldest_wait)}` : "for a model";
   const minutes = duration(charts.generated.length);
   tile("running", count(prefill + decoding), `${prefill} in prefill, ${parked} parked`);
-  tile("queued", count(queued), queued ? `for up to ${duration(status.oldest_wait)}` : "none wait");
+  tile("queued", count(queued), queued ? waiting : "none wait");
   tile("cache", percent(used, capacity), `${count(used)} of ${count(capacity)} tokens`);
   tile(
     "hits",
