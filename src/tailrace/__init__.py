@@ -17,10 +17,10 @@ from tailrace.core.errors import (
     TailraceError,
     Timeout,
 )
-from tailrace.core.outputs import Delta, Result, Snapshot
 
 if TYPE_CHECKING:
     from tailrace import server as server
+    from tailrace.core.outputs import Delta, Result, Snapshot
     from tailrace.engine.blocking import BlockingEngine, BlockingJob
     from tailrace.engine.engine import Engine
     from tailrace.engine.job import Job
@@ -44,12 +44,15 @@ __all__ = [
     "Timeout",
 ]
 
-# Imported on first use, because the worker and the sandbox import this package too.
+# Imported on first use, because `--help`, the worker and the sandbox import this package too.
 _HOMES = {
     "BlockingEngine": "engine.blocking",
     "BlockingJob": "engine.blocking",
+    "Delta": "core.outputs",
     "Engine": "engine.engine",
     "Job": "engine.job",
+    "Result": "core.outputs",
+    "Snapshot": "core.outputs",
 }
 
 

@@ -1,39 +1,70 @@
-"""The entry point. Each command imports what it needs when it runs, so that `--help` is quick."""
+"""The entry point. Only the command that is asked for is imported, so that `--help` is quick."""
 
+import importlib
 import sys
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
-from tailrace.cli import batch, bench, chat, config, convert, perplexity, serve
-from tailrace.cli.flags import ConfigCommand
 from tailrace.core.errors import TailraceError
 
+# `a-b` is the function `a_b` of cli/a_b.py, which imports what it needs only when it runs.
+COMMANDS = {
+    "serve": "Serve a model over HTTP.",
+    "config": "Print the settings that serve would use.",
+    "chat": "Chat with a model in the terminal.",
+    "batch": "Answer a file of requests.",
+    "bench": "Measure speed as clients grow.",
+    "convert": "Quantise a model into a folder.",
+    "perplexity": "Measure what quantising costs.",
+}
+_CONFIGURED = ("serve", "config")
+_STYLE: dict[str, Any] = {
+    "add_completion": False,
+    "pretty_exceptions_enable": False,
+    "rich_markup_mode": None,  # Help in boxes takes twice as long to appear.
+}
 
-class _Commands(TyperGroup):
+
+class _OnDemand(Mapping[str, Any]):
+    def __iter__(self) -> Iterator[str]:
+        return iter(COMMANDS)
+
+    def __len__(self) -> int:
+        return len(COMMANDS)
+
+    def __getitem__(self, name: str) -> Any:
+        from tailrace.cli.flags import ConfigCommand
+
+        if name not in COMMANDS:
+            raise KeyError(name)
+        word, single = name.replace("-", "_"), typer.Typer(**_STYLE)
+        function = getattr(importlib.import_module(f"tailrace.cli.{word}"), word)
+        single.command(name, cls=ConfigCommand if name in _CONFIGURED else None)(function)
+        return typer.main.get_command(single)
+
+
+class _Group(TyperGroup):
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.commands: Any = _OnDemand()
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(COMMANDS)
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
     def get_help_option(self, ctx: Any) -> Any:
         option: Any = super().get_help_option(ctx)
         option.default = False  # To check None, typer imports pydantic, which doubles the time.
         return option
 
-    def format_commands(self, ctx: Any, formatter: Any) -> None:
-        for command in self.commands.values():
-            command.short_help = (command.help or "").partition("\n")[0]  # Wrapped, and not cut.
-        super().format_commands(ctx, formatter)
 
-
-app = typer.Typer(
-    cls=_Commands,
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # Help in boxes takes twice as long to appear.
-)
-app.command(cls=ConfigCommand)(serve.serve)
-app.command(cls=ConfigCommand)(config.config)
-for command in (chat.chat, batch.batch, bench.bench, convert.convert, perplexity.perplexity):
-    app.command()(command)
+app = typer.Typer(cls=_Group, no_args_is_help=True, **_STYLE)
 
 
 def _print_version(asked: bool) -> None:
