@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,10 +11,14 @@ import typer
 
 from tailrace.cli.flags import with_config_flags
 from tailrace.config.folders import user_path
-from tailrace.config.layers import CONFIG_FILE, load_config
+from tailrace.config.layers import CONFIG_FILE, Config, load_config
 from tailrace.core.errors import StartupError
 
 if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+    from tailrace.server.keys import Keys
+    from tailrace.server.run import Service
     from tailrace.server.tabby.model import Model
 
 OptionalModel = Annotated[
@@ -28,8 +33,7 @@ ConfigFile = Annotated[Path | None, typer.Option(help="A config.yml, as TabbyAPI
 @with_config_flags
 def serve(model: OptionalModel = None, config: ConfigFile = None, **flags: Any) -> None:
     """Serve a model over OpenAI's, Anthropic's and TabbyAPI's APIs."""
-    import asyncio
-    import gc
+    import functools
     import ipaddress
     import logging
 
@@ -37,33 +41,83 @@ def serve(model: OptionalModel = None, config: ConfigFile = None, **flags: Any) 
     from tailrace.config.recipe import server_notes
     from tailrace.engine.log import log
     from tailrace.server.tabby.key_file import keys_for
-    from tailrace.server.tabby.switcher import Switcher
 
     settings = load_config(model, config, flags, os.environ)
     if not (settings.file or settings["model_name"] or user_path(settings["model_dir"]).is_dir()):
         raise StartupError(f"Name a model, or start in a folder that has a {CONFIG_FILE}.")
-    logs.configure(as_json=settings["log_format"] == "json")
+    configure_logs = functools.partial(logs.configure, as_json=settings["log_format"] == "json")
+    configure_logs()
     for note in server_notes(settings):
         log(logging.WARNING, note)
-    host, listener = Switcher(settings), _listen(settings["host"], settings["port"])
-    address, port = listener.getsockname()[:2]
+    listener = _listen(settings["host"], settings["port"])
+    address = listener.getsockname()[0]
     keys = keys_for(settings, address, public=not ipaddress.ip_address(address).is_loopback)
+    if settings["replicas"] or settings["ray_address"]:
+        _serve_replicas(settings, listener, keys, configure_logs)
+    else:
+        _serve_here(settings, listener, keys)
+
+
+def _serve_here(settings: Config, listener: socket.socket, keys: "Keys") -> None:
+    from tailrace.server.tabby.switcher import Switcher
+
+    def build() -> "FastAPI":
+        from tailrace.server.app import build_app
+
+        return build_app(host, keys)
+
+    host = Switcher(settings)
+    _run(
+        host, build, settings, listener, lambda url: f"{_summary(host.model)}\nDashboard at {url}/"
+    )
+
+
+def _serve_replicas(
+    settings: Config, listener: socket.socket, keys: "Keys", configure_logs: Callable[[], None]
+) -> None:
+    from tailrace.server.replicas.placement import check_replicable
+
+    check_replicable(settings)
+    from tailrace.server.replicas.cluster import Cluster
+    from tailrace.server.replicas.front import build_front
+
+    cluster = Cluster(settings, listener.getsockname()[1], configure_logs)
+    try:
+        _run(
+            cluster,
+            lambda: build_front(cluster, keys),
+            settings,
+            listener,
+            lambda _: cluster.summary,
+        )
+    finally:
+        cluster.leave()
+
+
+def _run(
+    service: "Service",
+    build: Callable[[], "FastAPI"],
+    settings: Config,
+    listener: socket.socket,
+    summary: Callable[[str], str],
+) -> None:
+    import asyncio
+    import gc
 
     def on_ready() -> None:
+        address, port = listener.getsockname()[:2]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
-        print(_summary(host.model))
-        print(f"Dashboard at {url}/\nServing on {url}/v1", flush=True)
+        print(summary(url), f"Serving on {url}/v1", sep="\n", flush=True)
         gc.freeze()  # Later collections then skip all that start-up made.
 
     async def run() -> None:
-        started = asyncio.create_task(host.start())
+        started = asyncio.create_task(service.start())
         await asyncio.to_thread(__import__, "tailrace.server.run")  # While the worker loads.
-        from tailrace.server.app import build_app
         from tailrace.server.run import serve
 
         await serve(
-            build_app(host, keys),
-            host,
+            build(),
+            service,
             started,
             listener,
             drain=settings["drain_timeout"],

@@ -120,6 +120,18 @@ class Sampling(Struct):
     override_preset: Annotated[str, about("A preset in sampler_overrides/.")] = ""
 
 
+class Cluster(Struct):
+    replicas: Annotated[
+        int,
+        about(
+            "Run this many copies of the model on Ray Serve. 0 is one, without Ray.", ge=0, le=1024
+        ),
+    ] = 0
+    ray_address: Annotated[
+        str, about("The cluster's head as HOST:PORT, or `auto`. Unset starts one on this machine.")
+    ] = ""
+
+
 class Developer(Struct):
     disable_request_streaming: Annotated[bool, about("Send every reply whole.")] = False
 
@@ -232,6 +244,7 @@ _USED = (
     | _declared("lora", Loras)
     | _declared("embeddings", Embeddings)
     | _declared("sampling", Sampling)
+    | _declared("cluster", Cluster)
     | _declared("developer", Developer)
 )
 KEYS = _USED | {name: key for keys in _UNUSED for name, key in keys.items() if name not in _USED}

@@ -1,5 +1,6 @@
 """The whole application of `tailrace serve`."""
 
+from collections.abc import Callable
 from importlib.metadata import version
 
 from fastapi import FastAPI
@@ -9,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tailrace.api.errors import Refusal
+from tailrace.config.layers import Config
 from tailrace.server.dashboard.routes import add_dashboard
 from tailrace.server.endpoints import Endpoints
 from tailrace.server.keys import Keys
@@ -29,22 +31,22 @@ from tailrace.server.tabby.switcher import Switcher
 
 
 def build_app(host: Switcher, keys: Keys) -> FastAPI:
-    config = host.config
-
-    def logged(path: str) -> bool:
-        is_chat = path == "/v1/chat/completions"
-        return bool(config["log_requests"] or (is_chat and config["log_chat_completion_requests"]))
-
     export_spans()
-    # The documentation pages would load their scripts from another site.
-    app = FastAPI(
-        title="tailrace",
-        version=version("tailrace"),
-        docs_url=None,
-        redoc_url=None,
-        telemetry=APP_TELEMETRY,
-    )
-    endpoints = Endpoints(keys, logged)
+    endpoints = Endpoints(keys, logged_paths(host.config))
+    add_apis(endpoints, host)
+    add_metrics(endpoints, host)
+    add_dashboard(endpoints, host)
+    return guard(bare_app(endpoints), host.config, keys)
+
+
+def logged_paths(config: Config) -> Callable[[str], bool]:
+    if config["log_requests"]:
+        return lambda path: not path.startswith("/dashboard/")  # An open page polls.
+    return lambda path: config["log_chat_completion_requests"] and path == "/v1/chat/completions"
+
+
+def add_apis(endpoints: Endpoints, host: Switcher) -> None:
+    config = host.config
     if "oai" in config["api_servers"]:
         streams = not config["disable_request_streaming"]
         add_generation(endpoints, host, streams=streams, ping_seconds=config["sse_ping_interval"])
@@ -55,8 +57,18 @@ def build_app(host: Switcher, keys: Keys) -> FastAPI:
     add_template_routes(endpoints, host)
     add_preset_routes(endpoints, host)
     add_token_routes(endpoints, host)
-    add_metrics(endpoints, host)
-    add_dashboard(endpoints, host)
+
+
+def bare_app(endpoints: Endpoints, openapi_url: str | None = "/openapi.json") -> FastAPI:
+    # The documentation pages would load their scripts from another site.
+    app = FastAPI(
+        title="tailrace",
+        version=version("tailrace"),
+        openapi_url=openapi_url,
+        docs_url=None,
+        redoc_url=None,
+        telemetry=APP_TELEMETRY,
+    )
     app.include_router(endpoints.router)
 
     @app.exception_handler(HTTPException)
@@ -66,6 +78,11 @@ def build_app(host: Switcher, keys: Keys) -> FastAPI:
         response.headers.update(error.headers or {})
         return response
 
+    return app
+
+
+def guard(app: FastAPI, config: Config, keys: Keys) -> FastAPI:
+    """Adds what an app that listens on a socket needs."""
     # A page that has a key was given it, so keys open the server to every origin unless told.
     origins = [origin.strip().rstrip("/").lower() for origin in config["allow_origin"]]
     keyless = not keys.needed

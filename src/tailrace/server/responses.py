@@ -86,7 +86,7 @@ async def _disconnection(receive: Receive) -> None:
         pass
 
 
-def _encode(event: Event) -> bytes:
+def encode_event(event: Event) -> bytes:
     data = event.data.encode() if isinstance(event.data, str) else msgspec.json.encode(event.data)
     name = f"event: {event.name}\n".encode() if event.name else b""
     return name + b"data: " + data + b"\n\n"
@@ -135,13 +135,13 @@ class ReplyResponse(Response):
             events = cast("AsyncGenerator[Event, None]", self._reply.events())
             async with contextlib.aclosing(events):
                 async for event in events:
-                    await self._write_body(_encode(event))
+                    await self._write_body(encode_event(event))
         except _ClientGone:
             raise
         except Exception as error:
             if not isinstance(error, TailraceError):
                 logger.exception("a stream failed unexpectedly")
-            last = _encode(self._reply.error_event(describe(error)))
+            last = encode_event(self._reply.error_event(describe(error)))
         finally:
             pinger.cancel()
         await self._write({"type": "http.response.body", "body": last})

@@ -91,6 +91,18 @@ def add_generation(
     endpoints.add("POST", "/v1/messages/count_tokens", count_tokens, requestBody=schema)
 
 
+def health_response(problem: str | None, **more: object) -> Response:
+    if problem:
+        issues = [{"time": datetime.now(UTC), "description": problem}]
+        return json_response({"status": "unhealthy", "reason": problem, "issues": issues}, 503)
+    return json_response({"status": "healthy", "issues": [], **more})
+
+
+async def live(*_: object) -> Response:
+    """200 for as long as this process answers, even while it replaces its worker."""
+    return json_response({"status": "alive"})
+
+
 def add_status(endpoints: Endpoints, host: Host) -> None:
     def visible_jobs(identity: Identity) -> list[JobInfo]:
         if host.engine is None:
@@ -114,14 +126,7 @@ def add_status(endpoints: Endpoints, host: Host) -> None:
 
     async def health(*_: object) -> Response:
         """503, with the reason, unless work would make progress."""
-        if problem := host.problem:
-            issues = [{"time": datetime.now(UTC), "description": problem}]
-            return json_response({"status": "unhealthy", "reason": problem, "issues": issues}, 503)
-        return json_response({"status": "healthy", "issues": []})
-
-    async def live(*_: object) -> Response:
-        """200 for as long as this process answers, even while it replaces its worker."""
-        return json_response({"status": "alive"})
+        return health_response(host.problem)
 
     endpoints.add("GET", "/v1/models", list_models)
     endpoints.add("GET", "/v1/requests", list_requests)

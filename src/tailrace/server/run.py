@@ -6,15 +6,23 @@ import logging
 import signal
 import socket
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import uvicorn
 from fastapi import FastAPI
 
 from tailrace.engine.log import log
 from tailrace.server.connection import HEADER_SECONDS, bounded_protocol
-from tailrace.server.tabby.switcher import Switcher
 
 _LAST_BYTES_SECONDS = 2
+
+
+class Service(Protocol):
+    async def start(self) -> None: ...
+
+    async def close(self, drain: float = 0.0) -> None: ...
+
+    async def wait_closed(self) -> None: ...
 
 
 class _Server(uvicorn.Server):
@@ -34,7 +42,7 @@ class _Server(uvicorn.Server):
 
 async def serve(
     app: FastAPI,
-    host: Switcher,
+    host: Service,
     started: "asyncio.Task[None]",
     listener: socket.socket,
     *,

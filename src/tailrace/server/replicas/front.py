@@ -1,0 +1,183 @@
+"""The one address of a server with replicas. It checks keys, and hands requests to Ray Serve."""
+
+import asyncio
+import logging
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tailrace.api import openai
+from tailrace.api.errors import describe, error_body
+from tailrace.api.reply import Event
+from tailrace.core.errors import Cancelled, EngineUnavailable, QueueFull, Timeout
+from tailrace.engine.log import log
+from tailrace.server.app import bare_app, guard
+from tailrace.server.endpoints import Endpoints
+from tailrace.server.keys import Identity, Keys
+from tailrace.server.replicas.affinity import conversation_of
+from tailrace.server.replicas.cluster import Cluster
+from tailrace.server.replicas.replica import Call, is_last
+from tailrace.server.responses import (
+    encode_event,
+    error_response,
+    json_response,
+    read_json,
+    while_connected,
+)
+from tailrace.server.routes import health_response, live
+
+_ASK_SECONDS = 5.0
+_MOST_TRIES = 3
+_NOBODY = Identity("", admin=False)
+
+
+def build_front(cluster: Cluster, keys: Keys) -> FastAPI:
+    async def ask_all(call: Call) -> list[tuple[int, int, Any]]:
+        """From each replica that lives: its process id, the status and the body."""
+        if cluster.handle is None:
+            raise EngineUnavailable(f"No request is taken: {cluster.problem}.")
+        try:
+            async with asyncio.timeout(_ASK_SECONDS):
+                asked = cluster.handle.broadcast("answer_whole", call)
+                answers = await asked.results_async(return_exceptions=True)
+        except TimeoutError:
+            raise EngineUnavailable(
+                f"No answer came from a replica in {_ASK_SECONDS:g} s."
+            ) from None
+        except _ray_errors():
+            answers = []
+        if not (alive := [each for each in answers if isinstance(each, tuple)]):
+            raise EngineUnavailable("No replica is running.")
+        return [(pid, status, msgspec.json.decode(body)) for pid, status, body in alive]
+
+    async def health(*_: object) -> Response:
+        """503 unless some replica would make progress."""
+        if problem := cluster.problem:
+            return health_response(problem)
+        try:
+            answers = await ask_all(Call("GET", "/health", _NOBODY))
+        except EngineUnavailable as error:
+            return health_response(str(error))
+        if well := sum(status == 200 for _, status, _ in answers):
+            return health_response(None, replicas=well)
+        return health_response(answers[0][2]["reason"])
+
+    async def list_requests(_: Request, identity: Identity) -> Response:
+        answers = await ask_all(Call("GET", "/v1/requests", identity))
+        jobs = [job | {"replica_pid": pid} for pid, _, body in answers for job in body["data"]]
+        return json_response(openai.listing(jobs))
+
+    async def cancel_request(request: Request, identity: Identity) -> Response:
+        answers = await ask_all(Call("DELETE", request.scope["path"], identity))
+        _, status, body = min(answers, key=lambda answer: answer[1])
+        return json_response(body, status)
+
+    async def forward(request: Request, identity: Identity) -> Response:
+        has_body = request.headers.get("content-length", "0") != "0"
+        body = (
+            await read_json(request) if has_body or "transfer-encoding" in request.headers else {}
+        )
+        if problem := cluster.problem:
+            raise EngineUnavailable(f"No request is taken: {problem}.")
+        label, path = request.headers.get("x-request-id", ""), request.scope["path"]
+        call = Call(request.method, path, identity, label, msgspec.json.encode(body))
+        return _Relayed(
+            cluster, call, conversation_of(body, request.headers.get("x-session-id", ""))
+        )
+
+    endpoints = Endpoints(keys)
+    endpoints.add("GET", "/health", health, "anyone")
+    endpoints.add("GET", "/health/live", live, "anyone")
+    endpoints.add("GET", "/v1/requests", list_requests)
+    endpoints.add("DELETE", "/v1/requests/{id}", cancel_request)
+    for path in ("/openapi.json", "/.well-known/serviceinfo"):
+        endpoints.add("GET", path, forward, "anyone")
+    for method in ("GET", "POST"):
+        endpoints.add(method, "/{path:path}", forward)
+    return guard(bare_app(endpoints, openapi_url=None), cluster.config, keys)
+
+
+def _ray_errors() -> tuple[type[Exception], ...]:
+    from ray.exceptions import RayError
+    from ray.serve.exceptions import RayServeException
+
+    return RayError, RayServeException
+
+
+class _Relayed(Response):
+    """A replica's reply. If the replica is lost before its first byte, another is asked."""
+
+    def __init__(self, cluster: Cluster, call: Call, conversation: str) -> None:
+        super().__init__()
+        self._cluster, self._call, self._conversation = cluster, call, conversation
+        self._begun = self._is_stream = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._cluster.in_flight += 1
+        try:
+            await while_connected(Request(scope, receive), self._until_stopped(send))
+        except Cancelled:
+            pass
+        except Exception as error:
+            if not self._begun:
+                await error_response(error)(scope, receive, send)
+            elif self._is_stream:
+                name = "error" if self._call.path == "/v1/messages" else ""
+                last = encode_event(Event(error_body(describe(error)), name))
+                await send({"type": "http.response.body", "body": last})
+        finally:
+            self._cluster.in_flight -= 1
+
+    async def _until_stopped(self, send: Send) -> None:
+        relaying = asyncio.create_task(self._relay(send))
+        stopped = asyncio.create_task(self._cluster.ended.wait())
+        try:
+            await asyncio.wait([relaying, stopped], return_when=asyncio.FIRST_COMPLETED)
+            if not relaying.done():
+                raise EngineUnavailable(f"The job was ended: {self._cluster.problem}.")
+            relaying.result()
+        finally:
+            relaying.cancel()
+            stopped.cancel()
+
+    async def _relay(self, send: Send) -> None:
+        from ray.serve.exceptions import BackPressureError
+
+        for _ in range(_MOST_TRIES):
+            try:
+                return await self._try(send)
+            except BackPressureError:
+                raise QueueFull("Every replica's queue is full. Try again shortly.") from None
+            except _ray_errors() as error:
+                log(
+                    logging.WARNING,
+                    "a replica was lost",
+                    request_id=self._call.request_id,
+                    error=type(error).__name__,
+                )
+                if self._begun:
+                    break
+        raise EngineUnavailable("The replica that had this request was lost. Try again.")
+
+    async def _try(self, send: Send) -> None:
+        handle = self._cluster.handle.options(stream=True, session_id=self._conversation)
+        messages, seconds = handle.answer.remote(self._call), self._cluster.config["queue_timeout"]
+        done = False
+        try:
+            try:
+                async with asyncio.timeout(seconds):
+                    await anext(messages)
+            except TimeoutError:
+                raise Timeout(f"No replica had room within {seconds:g} s.") from None
+            async for message in messages:
+                if not self._begun:
+                    self._is_stream = any(b"event-stream" in text for _, text in message["headers"])
+                self._begun, done = True, is_last(message)
+                await send(message)
+        finally:
+            if not done:
+                messages.cancel()

@@ -1,0 +1,155 @@
+"""What runs in each replica: a whole server but for its socket, its keys and its admin routes."""
+
+import asyncio
+import importlib
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any, NamedTuple
+
+from starlette.responses import Response
+from starlette.types import Message
+
+from tailrace.api.errors import Refusal
+from tailrace.config.layers import Config
+from tailrace.core.errors import StartupError
+from tailrace.engine.log import log
+from tailrace.server.app import add_apis, bare_app, logged_paths
+from tailrace.server.endpoints import Endpoints, Handler, Level
+from tailrace.server.keys import Identity, Keys
+from tailrace.server.tabby.switcher import Switcher
+
+# Longer than the engine takes to replace a frozen worker, which loses no stream.
+_STALLED_SECONDS = 180.0
+
+
+class Call(NamedTuple):
+    method: str
+    path: str
+    identity: Identity
+    request_id: str = ""
+    body: bytes = b""
+
+
+class Launch(NamedTuple):
+    config: Config
+    folder: str  # Where the config's relative paths start.
+    environment: dict[str, str]
+    configure_logs: Callable[[], None]
+
+
+class _Vouched(Keys):
+    """The front has checked the key, and says whose it is."""
+
+    def identify(self, headers: Mapping[str, str]) -> Identity:
+        return Identity(headers["owner"], bool(headers["admin"]))
+
+
+class _Unchanging(Endpoints):
+    def add(
+        self, method: str, path: str, handler: Handler, level: Level = "api", **schema: Any
+    ) -> None:
+        super().add(method, path, _refuse if level == "admin" else handler, level, **schema)
+
+
+async def _refuse(*_: object) -> Response:
+    message = "A server with replicas cannot be changed while it runs. Restart it instead."
+    raise Refusal(400, "replicated", message)
+
+
+class Replica:
+    async def __init__(self, launch: Launch) -> None:  # type: ignore[misc]
+        os.environ.update(launch.environment)
+        launch.configure_logs()
+        if not launch.config["ray_address"]:
+            _keep_to_loopback()
+        try:
+            os.chdir(launch.folder)
+        except OSError:
+            if launch.config.has_folder:
+                raise StartupError(f"Every machine of the cluster needs {launch.folder}.") from None
+        self._host = host = Switcher(launch.config)
+        try:
+            await host.start()
+        except StartupError as error:
+            log(logging.ERROR, "a replica could not start", error=str(error))
+            raise
+        endpoints = _Unchanging(_Vouched(), logged_paths(launch.config))
+        add_apis(endpoints, host)
+        self._app = bare_app(endpoints)
+        self._ended = asyncio.create_task(host.wait_closed())
+        self._last_well = time.monotonic()
+
+    async def __del__(self) -> None:
+        if host := getattr(self, "_host", None):
+            await host.close()
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica that raises here, or whose loop does not get here."""
+        if (problem := self._host.problem) is None:
+            self._last_well = time.monotonic()
+        elif self._ended.done() or time.monotonic() - self._last_well > _STALLED_SECONDS:
+            log(logging.ERROR, "a replica is given up", problem=problem)
+            raise RuntimeError(problem)
+
+    async def answer(self, call: Call) -> AsyncIterator[Message | None]:
+        """None at once, and then ASGI's messages. Cancelling it is a disconnect."""
+        yield None
+        messages: asyncio.Queue[Message] = asyncio.Queue(1)
+        unread, gone = [{"type": "http.request", "body": call.body}], asyncio.Event()
+
+        async def receive() -> Message:
+            if unread:
+                return unread.pop()
+            await gone.wait()
+            return {"type": "http.disconnect"}
+
+        async def send(message: Message) -> None:
+            if not gone.is_set():
+                await messages.put(message)
+
+        self._host.spawn(self._app(_scope(call), receive, send))
+        try:
+            while True:
+                yield (message := await messages.get())
+                if is_last(message):
+                    return
+        finally:
+            gone.set()
+            if messages.full():
+                messages.get_nowait()  # Frees a `send` that waits.
+
+    async def answer_whole(self, call: Call) -> tuple[int, int, bytes]:
+        """With this process's id, and the status."""
+        head, *rest = [message async for message in self.answer(call) if message]
+        return os.getpid(), head["status"], b"".join(each.get("body", b"") for each in rest)
+
+
+def _keep_to_loopback() -> None:
+    """Ray Serve opens a port on every interface for each replica, and has no option for it.
+
+    Should a later version do that elsewhere, the cluster's token still guards the port.
+    """
+    module: Any = importlib.import_module("ray.serve._private.replica")
+    if add_port := getattr(module, "add_port_to_grpc_server", None):
+        module.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
+
+
+def is_last(message: Message) -> bool:
+    return message["type"] == "http.response.body" and not message.get("more_body")
+
+
+def _scope(call: Call) -> dict[str, Any]:
+    headers = {
+        "owner": call.identity.owner,
+        "admin": "1" * call.identity.admin,
+        "x-request-id": call.request_id,
+    }
+    return {
+        "type": "http",
+        "method": call.method,
+        "path": call.path,
+        "query_string": b"",
+        "headers": [(name.encode(), value.encode("latin-1")) for name, value in headers.items()],
+    }

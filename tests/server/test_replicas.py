@@ -1,0 +1,179 @@
+"""A real Ray cluster, on this machine only."""
+
+import asyncio
+import contextlib
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tailrace import StartupError
+from tailrace.config.layers import load_config
+from tailrace.server.replicas.affinity import conversation_of
+from tailrace.server.replicas.placement import check_replicable, share_of
+from tests.support.models import HELLO
+from tests.support.server import ENDLESS, TAILRACE, serving
+from tests.support.tabby import ADMIN, API, AS_ADMIN, AS_API, AS_OTHER, OTHER, get, post
+from tests.support.waiting import until
+
+pytest.importorskip("ray.serve")
+
+SHORT = {"max_tokens": 4, "ignore_eos": True}
+LONG = ENDLESS | {"n": 16}
+
+
+def alive(processes):
+    def lives(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    return [process for process in processes if lives(process)]
+
+
+@pytest.fixture(scope="module")
+def replicated(tiny):
+    keys = (f"--api-key={API}", f"--api-key={OTHER}", f"--admin-key={ADMIN}")
+    with serving(tiny, "--replicas=2", "--drain-timeout=0.2", *keys) as server:
+        yield server
+        server.process.terminate()
+        server.process.wait(60)
+
+
+async def running(server, count=1):
+    async def listed():
+        jobs = await server.requests(**AS_API)
+        return len(jobs) == count and (jobs or True)
+
+    return await until(listed)
+
+
+async def test_the_apis_and_the_keys_are_those_of_one_server(replicated):
+    assert (await get(replicated, "/health", {}))["replicas"] == 2
+    client = replicated.openai.with_options(api_key=API)
+    ask = {"model": "", "messages": HELLO, "max_tokens": 9, "seed": 1}
+    whole = await client.chat.completions.create(**ask)
+    chunks = await client.chat.completions.create(**ask, stream=True)
+    text = "".join([chunk.choices[0].delta.content or "" async for chunk in chunks])
+    assert text == whole.choices[0].message.content
+    assert [model.id for model in (await client.models.list()).data] == [whole.model]
+    await post(replicated, "/v1/completions", {}, 401, prompt="a")
+    bad = await post(replicated, "/v1/completions", AS_API, 400, prompt="a", top_p=4)
+    assert bad["error"]["param"] == "top_p"
+    await post(replicated, "/v1/model/unload", AS_API, 401)
+    assert "replicas" in (await post(replicated, "/v1/model/unload", AS_ADMIN, 400))["detail"]
+
+
+def test_a_local_cluster_listens_on_loopback_only(replicated):
+    hosts = set()
+    for process in psutil.Process(replicated.process.pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.ZombieProcess):
+            hosts |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
+    assert hosts
+    assert hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_disconnect_frees_the_replica_s_job(replicated, stream):
+    label = f"left-{stream}"
+    headers, body = AS_API | {"x-request-id": label}, LONG | {"stream": stream}
+    asking = asyncio.create_task(
+        replicated.http.post("/v1/completions", json=body, headers=headers)
+    )
+    await running(replicated)
+    assert await replicated.requests(**AS_OTHER) == []
+    asking.cancel()
+    assert (await replicated.ending(label))["cancelled_by"] == "a disconnect"
+    await running(replicated, 0)
+
+
+async def test_a_request_is_cancelled_on_whichever_replica_has_it(replicated):
+    asking = asyncio.create_task(post(replicated, "/v1/completions", AS_API, 499, **LONG))
+    (job,) = await running(replicated)
+    for headers, status in ((AS_OTHER, 404), (AS_API, 200)):
+        response = await replicated.http.delete(f"/v1/requests/{job['id']}", headers=headers)
+        assert response.status_code == status
+    await asking
+
+
+async def test_a_second_turn_hits_the_cache(replicated):
+    for number in range(12):  # By chance, once in 4,096 runs.
+        messages = [{"role": "user", "content": f"{number}: the wheel turns the stones. " * 20}]
+        first = await post(replicated, "/v1/chat/completions", AS_API, messages=messages, **SHORT)
+        messages += [first["choices"][0]["message"], {"role": "user", "content": "And then?"}]
+        second = await post(replicated, "/v1/chat/completions", AS_API, messages=messages, **SHORT)
+        cached = second["usage"]["prompt_tokens_details"]["cached_tokens"]
+        assert cached > first["usage"]["prompt_tokens"] - 32
+
+
+async def test_requests_succeed_after_a_replica_is_killed_and_it_is_replaced(replicated):
+    stream = replicated.chunks(headers=AS_API, **LONG)
+    await anext(stream)
+    (job,) = await running(replicated)
+    victim = psutil.Process(job["replica_pid"])
+    workers = victim.children()
+    victim.kill()
+    assert "was lost" in [chunk async for chunk in stream][-1]["error"]["message"]
+    for prompt in (LONG["prompt"], *"abcdefgh"):
+        await post(replicated, "/v1/completions", AS_API, prompt=prompt, **SHORT)
+
+    async def both_serve():
+        return (await replicated.http.get("/health")).json().get("replicas") == 2
+
+    await until(both_serve, 120)
+    assert alive(workers) == []
+
+
+async def test_sigterm_ends_the_requests_and_every_process(replicated):
+    stream = replicated.chunks(headers=AS_API, **LONG)
+    await anext(stream)
+    everyone = psutil.Process(replicated.process.pid).children(recursive=True)
+    replicated.process.terminate()
+    assert "shutting down" in [chunk async for chunk in stream][-1]["error"]["message"]
+    assert await asyncio.to_thread(replicated.process.wait, 60) == 0
+    await until(lambda: not alive(everyone))
+
+
+def test_a_conversation_keeps_its_name_and_others_have_their_own():
+    def named(*turns):
+        return conversation_of({"messages": [{"role": "system", "content": "Be brief."}, *turns]})
+
+    marked = [{"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}]
+    first = named({"role": "user", "content": marked})
+    assert first == named({"role": "user", "content": "Hi"}, {"role": "assistant"}, *HELLO)
+    assert first != named(*HELLO)
+    assert conversation_of({"prompt": "a"}, "mine") == conversation_of({"prompt": "b"}, "mine")
+    assert conversation_of({}) == ""
+
+
+def test_shares_fit_their_machines_or_the_numbers_are_given():
+    def share(nodes, **flags):
+        free = {name: sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU")}
+        return share_of(load_config("m", None, flags, {}), nodes, free)
+
+    assert share([{"CPU": 16}, {"CPU": 6}], replicas=3) == {"num_cpus": 6}
+    assert share([{"CPU": 8, "GPU": 6}], replicas=2) == {"num_cpus": 4, "num_gpus": 3}
+    with pytest.raises(
+        StartupError, match=r"2 replicas need 4 CPU each, .* 9 free, on machines of 6, 3"
+    ):
+        share([{"CPU": 6}, {"CPU": 3}], replicas=2, threads=4)
+
+
+def test_what_replicas_cannot_do_is_refused_before_ray_starts(monkeypatch):
+    with pytest.raises(StartupError, match="cannot be combined with idle_unload"):
+        check_replicable(load_config("m", None, {"replicas": 2, "idle_unload": 5}, {}))
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(StartupError, match=r'pip install "\.\[ray\]"'):
+        check_replicable(load_config("m", None, {"replicas": 2}, {}))
+
+
+def test_an_address_where_no_cluster_answers(tiny):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        flags = ["--port=0", "--replicas=2", f"--ray-address=127.0.0.1:{deaf.getsockname()[1]}"]
+        done = subprocess.run(
+            [*TAILRACE, "serve", tiny, *flags], capture_output=True, text=True, timeout=60
+        )
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "No Ray cluster answers" in done.stderr
