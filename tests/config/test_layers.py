@@ -51,6 +51,7 @@ def test_a_named_model_leaves_a_stray_file_unread():
     [
         lambda text: b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace(" ", "\xa0"),
         lambda text: text.replace("Q4", "q4").replace("true", "Yes").replace("max_seq", "Max-Seq"),
         lambda text: text.replace(":\n  rope_alpha:", ': ""\n  rope_alpha: None') + "memory:\n",
         lambda text: text.replace("131072", '"131_072"').replace('["OAI"]', "oai"),

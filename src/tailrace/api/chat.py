@@ -87,7 +87,7 @@ class Body(openai.Common, kw_only=True):
     reasoning_effort: str | None = None
     verbosity: str | None = None
     enable_thinking: bool | None = None
-    reasoning: ReasoningControls | None = None
+    reasoning: ReasoningControls | bool | str | None = None
     template_vars: dict[str, Any] = {}
     response_prefix: str = ""
     modalities: list[Literal["text"]] = []
@@ -123,10 +123,12 @@ class ChatCompletion(Reply):
             effort=fields.reasoning_effort,
             verbosity=fields.verbosity,
         )
-        if controls := fields.reasoning:
+        if isinstance(controls := fields.reasoning, ReasoningControls):
             conversation.think(template, enabled=controls.enabled, effort=controls.effort)
             if controls.max_tokens:
                 note_ignored("reasoning.max_tokens")
+        elif controls is not None:
+            note_ignored("reasoning")
         self._exchange = Exchange(engine, conversation, caller)
         super().__init__(engine, caller, [self._exchange.job], fields.stream)
 

@@ -10,12 +10,10 @@ from tailrace.core.fields import suggestion
 
 def user_path(written: str) -> Path:
     """Also reads a path that was written for Windows, whose drives WSL mounts under /mnt."""
-    path = Path(written).expanduser()
-    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long.)
-        return path
-    return Path(
-        re.sub(r"^([A-Za-z]):/", lambda m: f"/mnt/{m[1].lower()}/", written.replace("\\", "/"))
-    ).expanduser()
+    drive = re.sub(r"^([A-Za-z]):(?=[/\\])", lambda found: f"/mnt/{found[1].lower()}", written)
+    # Path's own methods raise for an unknown user, and for a name that is too long.
+    literal, mended = map(os.path.expanduser, (written, drive.replace("\\", "/")))
+    return Path(literal if os.path.lexists(literal) else mended)
 
 
 class Folder:

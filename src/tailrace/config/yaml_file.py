@@ -14,6 +14,8 @@ _MOST_BYTES = 1 << 20
 _MOST_NODES = 100_000  # Aliases let a small file spell an enormous value.
 _NULL = "tag:yaml.org,2002:null"
 _TYPED = {f"tag:yaml.org,2002:{kind}" for kind in ("bool", "int", "float")}
+# Text from a web page has no-break spaces, which YAML would take as part of a word.
+_PASTED_SPACES = re.compile(r"^[ \xa0]+|(?<=[:-])\xa0+", re.MULTILINE)
 # In double quotes, the backslashes of "D:\models\new" would be escapes.
 _QUOTED_PATH = re.compile(r'^([ \t]*\w+_(?:dir|name):[ \t]*)"([^"\n\']*\\[^"\n\']*)"', re.MULTILINE)
 
@@ -36,6 +38,7 @@ def read_yaml(path: Path, *, secret: bool = False) -> list[Entry]:
 
 
 def parse_yaml(text: str, name: str, *, secret: bool = False) -> list[Entry]:
+    text = _PASTED_SPACES.sub(lambda found: " " * len(found[0]), text)
     text = _QUOTED_PATH.sub(r"\1'\2'", text)
     try:
         return _Reader(text, name).entries()

@@ -55,7 +55,7 @@ class Endpoints:
 
     def _log(self, request: Request, path: str, identity: Identity) -> None:
         """Headers and the query are left out, for any of them may hold a secret."""
-        body = getattr(request.state, "body", {})
+        body = getattr(request.state, "tailrace_body", {})
         shown = {name: "<hidden>" if _SECRET.search(name) else body[name] for name in body}
         text = shortened(self._keys.hidden(msgspec.json.encode(shown).decode()))
         log(

@@ -61,9 +61,10 @@ async def read_json(request: Request) -> Json:
     except (TimeoutError, ClientDisconnect):
         raise Refusal(408, "body_timeout", f"The body took over {BODY_SECONDS:g} s.") from None
     if len(data) < _INLINE_BYTES:
-        request.state.body = decoded = body.decode(bytes(data))
+        decoded = body.decode(bytes(data))
     else:
-        request.state.body = decoded = await asyncio.to_thread(body.decode, bytes(data))
+        decoded = await asyncio.to_thread(body.decode, bytes(data))
+    request.state.tailrace_body = decoded  # For `log_requests`.
     return decoded
 
 

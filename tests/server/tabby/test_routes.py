@@ -259,6 +259,17 @@ async def test_templates_and_their_variables(tabby):
     assert (await prompt_of()).startswith("<|im_start|>")
 
 
+async def test_reasoning_is_split_at_the_configured_tags(tabby):
+    letters = [(await post(tabby, "/v1/token/encode", text=c))["tokens"][0] for c in "xyz"]
+    # Biases rank the letters, and a penalty retires each once it is said.
+    biases = {token: 150 - 30 * rank for rank, token in enumerate(letters)}
+    script = {"logit_bias": biases, "presence_penalty": 100, "temperature": 0, "max_tokens": 3}
+    await load(tabby, "one", reasoning=True, start_in_reasoning="always", reasoning_end_token="y")
+    (choice,) = (await post(tabby, "/v1/chat/completions", messages=HELLO, **script))["choices"]
+    await load(tabby, "one", cache_mode="FP16")
+    assert (choice["message"]["reasoning_content"], choice["message"]["content"]) == ("x", "z")
+
+
 async def test_a_preset_governs_every_api(tabby):
     async def lengths():
         long = {"max_tokens": 9, "ban_eos_token": True}

@@ -18,7 +18,7 @@ class Loading(Outgoing):
         host.spawn(self._load(request, hurry))
 
     async def whole(self) -> Json:
-        raise NotImplementedError("A load is always streamed.")
+        return {"events": [event.data async for event in self.events()]}
 
     async def events(self) -> AsyncIterator[Event]:
         shown = 0
