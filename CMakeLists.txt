@@ -12,12 +12,21 @@ endif()
 find_package(Threads REQUIRED)
 
 add_library(core STATIC
-  csrc/attention.cpp csrc/dispatch.cpp csrc/linear.cpp csrc/pool.cpp csrc/program.cpp
-  csrc/sample.cpp csrc/weights.cpp csrc/isa/scalar.cpp)
+  csrc/adapter.cpp csrc/attention.cpp csrc/dispatch.cpp csrc/linear.cpp csrc/mixture.cpp
+  csrc/pool.cpp csrc/program.cpp csrc/sample.cpp csrc/weights.cpp csrc/isa/scalar.cpp)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
 # Results are bit-identical everywhere only if the compiler fuses no multiply and add of its own.
 target_compile_options(core PUBLIC -ffp-contract=off -fno-math-errno PRIVATE -Wall -Wextra)
+set_source_files_properties(csrc/isa/scalar.cpp PROPERTIES
+  COMPILE_DEFINITIONS PLAINLY_COMPILED COMPILE_OPTIONS "$<$<CONFIG:Release>:-O1>")
+
+option(SANITISE "Build with AddressSanitizer and UBSan" OFF)
+if(SANITISE)
+  target_compile_definitions(core PUBLIC PLAINLY_COMPILED SANITISED)
+  target_compile_options(core PUBLIC -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_link_options(core PUBLIC -fsanitize=address,undefined)
+endif()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(core PRIVATE csrc/isa/avx2.cpp csrc/isa/avx512.cpp)

@@ -109,11 +109,11 @@ Limits measure_limits(Device& device, [[maybe_unused]] const std::string& set,
 #endif
 }
 
-void report(const char* kernel, int bits, int tokens, double bytes, double products, double seconds,
+void report(const char* kernel, int tokens, double bytes, double products, double seconds,
             double memory, double peak) {
-  std::printf("%-22s %2d bits %3d tokens  %5.1f GB/s (%3.0f%%)  %6.1f G/s (%3.0f%%)\n", kernel,
-              bits, tokens, bytes / seconds / 1e9, 100 * bytes / seconds / memory,
-              products / seconds / 1e9, 100 * products / seconds / peak);
+  std::printf("%-28s %3d tokens  %5.1f GB/s (%3.0f%%)  %6.1f G/s (%3.0f%%)\n", kernel, tokens,
+              bytes / seconds / 1e9, 100 * bytes / seconds / memory, products / seconds / 1e9,
+              100 * products / seconds / peak);
 }
 
 std::vector<float> noise(size_t count) {
@@ -124,37 +124,34 @@ std::vector<float> noise(size_t count) {
 }
 
 // Copies of one layer fill the stream, so that every product reads its weights from memory.
-void time_linear(Device& device, const Limits& limits, uint8_t* data, WeightType type, int rows,
-                 int columns) {
-  const size_t bytes = matrix_bytes(type, rows, columns), copies = kStreamBytes / bytes;
-  std::vector<float> values = noise(size_t(rows) * columns), output(256 * rows);
-  std::vector<uint8_t> codes(values.size());
-  std::vector<uint16_t> scales(values.size() / kBlock);
-  quantise(device, values.data(), rows, columns, bits_of(type), codes.data(), scales.data());
-  std::memset(data, 0, bytes);
-  pack_codes(device, codes.data(), scales.data(), type, rows, columns, data);
-  for (size_t copy = 1; copy < copies; ++copy) std::memcpy(data + copy * bytes, data, bytes);
+void time_linear(Device& device, const Limits& limits, uint8_t* data, const char* label,
+                 const Format& format, int rows, int columns) {
+  const size_t bytes = matrix_bytes(format, rows, columns), copies = kStreamBytes / bytes;
+  std::vector<float> values = noise(256 * size_t(columns)), output(256 * rows);
+  // The time depends on no value, so long as the scales are ordinary numbers.
+  std::memset(data, 0x2c, copies * bytes);
   size_t next = 0;
   for (const int tokens : {1, 6, 16, 256}) {
     const int count = std::max<int>(1, copies / (3 + tokens));
     const double seconds = best_seconds([&] {
       for (int i = 0; i < count; ++i) {
-        Linear layer;
-        layer.segments = {{data + next++ % copies * bytes, type, rows, columns}};
+        const Matrix matrix{data + next++ % copies * bytes, format, rows, columns};
+        const Linear layer({Segment{{matrix}, rows, columns}});
         layer.run(device, {values.data(), columns}, {output.data(), rows}, tokens);
       }
     });
-    char name[32];
-    std::snprintf(name, sizeof name, "linear %d x %d", rows, columns);
-    report(name, bits_of(type), tokens, bytes, double(rows) * columns * tokens, seconds / count,
-           limits.memory, limits.integer);
+    report(label, tokens, bytes, double(rows) * columns * tokens, seconds / count, limits.memory,
+           format.layout == Layout::blocks ? limits.integer : limits.real);
   }
 }
 
 void time_attention(Device& device, const Limits& limits, AttentionShape shape) {
   constexpr int kDepth = 2048, kPages = kDepth / kPageTokens, kMost = 256;
   const int sequences = std::max<int>(1, kStreamBytes / 4 / (kPages * shape.page_bytes()));
-  Attention attention(shape, sequences * kPages, std::vector<float>(shape.head_dim / 2, 0.01f), 1);
+  Attention attention(shape, sequences * kPages);
+  for (int layer = 0; layer < shape.layers; ++layer) {
+    attention.describe(layer, {{std::vector<float>(shape.head_dim / 2, 0.01f)}, 0.125f});
+  }
   const int width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim;
   std::vector<float> qkv = noise(kMost * width), output(qkv.size());
   int next = 0;
@@ -174,9 +171,10 @@ void time_attention(Device& device, const Limits& limits, AttentionShape shape) 
   for (const int tokens : {1, kMost}) {
     const int layers = tokens == 1 ? shape.layers : 2;
     const double seconds = best_seconds([&] { step(kDepth - tokens, tokens, layers); });
-    char name[32];
-    std::snprintf(name, sizeof name, "attention %d on %d", shape.heads, shape.kv_heads);
-    report(name, bits_of(shape.cache_type), tokens, kPages * shape.kv_heads * shape.head_bytes(),
+    char name[64];
+    std::snprintf(name, sizeof name, "attention %d on %d, %d bits", shape.heads, shape.kv_heads,
+                  bits_of(shape.cache_type));
+    report(name, tokens, kPages * shape.kv_heads * shape.head_bytes(),
            2.0 * shape.heads * shape.head_dim * tokens * (kDepth - tokens / 2), seconds / layers,
            limits.memory, limits.real);
   }
@@ -194,9 +192,27 @@ int main(int argc, char** argv) {
   std::printf(
       "%s, %d threads: memory %.1f GB/s; multiply-adds %.0f G/s in 8 bits, %.0f in floats\n",
       set.c_str(), threads, limits.memory / 1e9, limits.integer / 1e9, limits.real / 1e9);
-  for (const WeightType type : {WeightType::q8, WeightType::q6, WeightType::q4}) {
-    time_linear(device, limits, stream.as<uint8_t>(), type, 2560, 960);
-    time_linear(device, limits, stream.as<uint8_t>(), type, 2048, 8192);
+  const auto own = [](int bits) {
+    return Format{.layout = Layout::blocks, .bits = bits, .rotated = true};
+  };
+  const auto trellis = [](Codebook codebook) {
+    return Format{.layout = Layout::trellis, .bits = 6, .codebook = codebook};
+  };
+  const std::pair<const char*, Format> formats[] = {
+      {"q8", own(8)},
+      {"q6", own(6)},
+      {"q4", own(4)},
+      {"Q6_K", {Layout::blocks, 6, 256, 16}},
+      {"Q4_K", {Layout::blocks, 4, 256, 32, true}},
+      {"Q2_K", {Layout::blocks, 2, 256, 16, true, true}},
+      {"IQ4_XS", {Layout::blocks, 4, 256, 32, false, false, true}},
+      {"EXL2 4-bit", {Layout::blocks, 4, 128}},
+      {"EXL3 mul1", trellis(Codebook::mul1)},
+      {"EXL3 mcg", trellis(Codebook::mcg)},
+      {"EXL3 3inst", trellis(Codebook::three_inst)},
+  };
+  for (const auto& [label, format] : formats) {
+    time_linear(device, limits, stream.as<uint8_t>(), label, format, 4096, 2048);
   }
   for (const CacheType type : {CacheType::f16, CacheType::q8, CacheType::q4}) {
     time_attention(device, limits, {32, 15, 5, 64, type});

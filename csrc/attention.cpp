@@ -1,5 +1,6 @@
 #include "attention.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace tailrace {
@@ -7,22 +8,45 @@ namespace {
 
 constexpr int kGroupsPerThread = 4;  // With fewer, threads share out each group's spans.
 
+// The angle is rounded to a float, as it was when the model was trained.
+void append_angles(const Rotary& rotary, int position, std::vector<float>& out) {
+  for (float frequency : rotary.frequencies) {
+    out.push_back(float(std::cos(double(position * frequency))) * rotary.amplitude);
+  }
+  for (float frequency : rotary.frequencies) {
+    out.push_back(float(std::sin(double(position * frequency))) * rotary.amplitude);
+  }
+}
+
 }  // namespace
 
-Attention::Attention(AttentionShape shape, int pages, std::vector<float> frequencies,
-                     float amplitude)
-    : shape_(shape), pages_(pages), frequencies_(std::move(frequencies)), amplitude_(amplitude) {
+Attention::Attention(AttentionShape shape, int pages) : shape_(shape), pages_(pages) {
   require(shape.layers > 0 && shape.kv_heads > 0 && shape.heads > 0 && pages > 0,
           "attention needs layers, heads and pages");
   require(shape.heads % shape.kv_heads == 0, "KV heads must divide the query heads");
   require(shape.head_dim > 0 && shape.head_dim % kLanes == 0 && shape.head_dim <= kMaxHeadDim,
           "a head must be a multiple of 16 wide, and at most 256");
-  require(int(frequencies_.size()) * 2 == shape.head_dim, "one frequency is needed for each pair");
   cache_ = Region(pages * shape.page_bytes());
+  layers_.resize(shape.layers);
+}
+
+void Attention::describe(int layer, AttentionLayer description) {
+  require(layer >= 0 && layer < shape_.layers, "no such layer in the cache");
+  require(int(description.rotary.frequencies.size()) * 2 <= shape_.head_dim,
+          "there are more frequencies than pairs");
+  require(description.window >= 0, "a window cannot be negative");
+  require(angles_.empty() || description.causal == causal_, "all layers are causal, or none");
+  description.query_norm.check(shape_.head_dim);
+  description.key_norm.check(shape_.head_dim);
+  causal_ = description.causal;
+  const size_t angles =
+      std::ranges::find(angles_, description.rotary, &Angles::rotary) - angles_.begin();
+  if (angles == angles_.size()) angles_.push_back({description.rotary, {}});
+  layers_[layer] = {std::move(description), angles};
 }
 
 void Attention::begin(const std::vector<Run>& runs, int threads) {
-  angles_.clear();
+  for (Angles& angles : angles_) angles.values.clear();
   writes_.clear();
   int row = 0;
   for (const Run& run : runs) {
@@ -35,13 +59,7 @@ void Attention::begin(const std::vector<Run>& runs, int threads) {
         writes_.push_back({&run, row, position, 0});
       }
       ++writes_.back().count;
-      // The angle is rounded to a float, as it was when the model was trained.
-      for (float frequency : frequencies_) {
-        angles_.push_back(float(std::cos(double(position * frequency))) * amplitude_);
-      }
-      for (float frequency : frequencies_) {
-        angles_.push_back(float(std::sin(double(position * frequency))) * amplitude_);
-      }
+      for (Angles& angles : angles_) append_angles(angles.rotary, position, angles.values);
     }
   }
   plan_groups(runs, threads);
@@ -56,8 +74,8 @@ void Attention::plan_groups(const std::vector<Run>& runs, int threads) {
     for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
       for (int first = 0; first < run.count * sharing; first += kQueryRows) {
         const int queries = lesser(kQueryRows, run.count * sharing - first);
-        const int visible = run.position + (first + queries - 1) / sharing + 1;
-        groups_.push_back({&run, row, kv_head, first, queries, ceil_div(visible, kSpanTokens), -1});
+        const int spans = ceil_div(visible(run, (first + queries - 1) / sharing), kSpanTokens);
+        groups_.push_back({&run, row, kv_head, first, queries, spans, -1});
       }
     }
     row += run.count;
@@ -76,14 +94,23 @@ void Attention::plan_groups(const std::vector<Run>& runs, int threads) {
   partials_.reserve<Partial>(partials);
 }
 
+int Attention::visible(const Run& run, int token) const {
+  return run.position + (causal_ ? token + 1 : run.count);
+}
+
 HeadView Attention::view(const Run& run, int layer, int kv_head) const {
   return {cache_.as<uint8_t>() + (size_t(layer) * shape_.kv_heads + kv_head) * shape_.head_bytes(),
           shape_.page_bytes(), run.pages.data(), shape_.head_dim, shape_.cache_type};
 }
 
-void Attention::turn(const float* vector, int row, float scale, float* __restrict out) const {
-  const int pairs = shape_.head_dim / 2;
-  const float *cosines = &angles_[size_t(row) * shape_.head_dim], *sines = cosines + pairs;
+void Attention::turn(const Kernels& kernels, const Layer& layer, const Norm& norm,
+                     const float* vector, int row, float scale, float* __restrict out) const {
+  float normed[kMaxHeadDim];
+  vector = norm.apply(kernels, vector, normed);
+  const int pairs = int(layer.rotary.frequencies.size());
+  const float* cosines = angles_[layer.angles].values.data() + size_t(row) * 2 * pairs;
+  const float* sines = cosines + pairs;
+  for (int i = 2 * pairs; i < shape_.head_dim; ++i) out[i] = vector[i] * scale;
   for (int i = 0; i < pairs; ++i) {
     out[i] = (vector[i] * cosines[i] - vector[pairs + i] * sines[i]) * scale;
     out[pairs + i] = (vector[pairs + i] * cosines[i] + vector[i] * sines[i]) * scale;
@@ -98,7 +125,8 @@ void Attention::store(Device& device, int layer, Rows qkv) {
     for (int i = 0; i < write.count; ++i) {
       const float* key = qkv.row(write.row + i) + (shape_.heads + task % kv_heads) * dim;
       float turned[kMaxHeadDim];
-      turn(key, write.row + i, 1.0f, turned);
+      turn(device.kernels, layers_[layer], layers_[layer].key_norm, key, write.row + i, 1.0f,
+           turned);
       device.kernels.store_token(head, write.position + i, turned, key + kv_heads * dim);
     }
   });
@@ -114,30 +142,39 @@ void Attention::attend(const Kernels& kernels, const Task& task, int layer, Rows
     return of.row(group.row + token(query)) + head * dim;
   };
 
+  const Layer& own_layer = layers_[layer];
+  int ends[kQueryRows] = {};
+  for (int query = 0; query < rows; ++query) ends[query] = visible(*group.run, token(query));
+  const Sight sight{ends, own_layer.window, own_layer.softcap};
+  const int first_span = first_seen(sight, 0) / kSpanTokens;
+  const bool shared = group.first_partial >= 0;
+  if (shared && task.span < first_span) return;
+
   alignas(kLineBytes) float queries[kQueryRows * kMaxHeadDim];
-  int visible[kQueryRows];
   for (int query = 0; query < rows; ++query) {
     float* turned = queries + query * dim;
-    turn(cell(qkv, query), group.row + token(query), 1.0f / std::sqrt(float(dim)), turned);
+    turn(kernels, own_layer, own_layer.query_norm, cell(qkv, query), group.row + token(query),
+         own_layer.scale, turned);
     if (rotated) kernels.rotate(turned, dim);
-    visible[query] = group.run->position + token(query) + 1;
   }
 
   // Spans are always folded from the first to the last, whichever threads computed them.
   const HeadView head = view(*group.run, layer, group.kv_head);
   Partial own[2];
   Partial* sum = own;
-  if (group.first_partial < 0) {
-    for (int span = 0; span < group.spans; ++span) {
-      kernels.attend_span(head, span, queries, visible, rows, own[span > 0]);
-      if (span > 0) kernels.merge_partial(*sum, own[1], rows, dim);
+  if (shared) {
+    Partial* spans = partials_.as<Partial>() + group.first_partial;
+    kernels.attend_span(head, task.span, queries, sight, rows, spans[task.span]);
+    if (__atomic_sub_fetch(&spans_left_[task.group], 1, __ATOMIC_ACQ_REL) > first_span) return;
+    sum = spans + first_span;
+    for (int span = first_span + 1; span < group.spans; ++span) {
+      kernels.merge_partial(*sum, spans[span], rows, dim);
     }
   } else {
-    sum = partials_.as<Partial>() + group.first_partial;
-    kernels.attend_span(head, task.span, queries, visible, rows, sum[task.span]);
-    if (__atomic_sub_fetch(&spans_left_[task.group], 1, __ATOMIC_ACQ_REL) > 0) return;
-    for (int span = 1; span < group.spans; ++span)
-      kernels.merge_partial(*sum, sum[span], rows, dim);
+    for (int span = first_span; span < group.spans; ++span) {
+      kernels.attend_span(head, span, queries, sight, rows, own[span > first_span]);
+      if (span > first_span) kernels.merge_partial(*sum, own[1], rows, dim);
+    }
   }
 
   for (int query = 0; query < rows; ++query) {

@@ -1,9 +1,10 @@
-// Rotary positions, the paged cache, and causal attention over it.
+// Rotary positions, the paged cache, and attention over it.
 #pragma once
 
 #include <vector>
 
-#include "device.h"
+#include "adapter.h"
+#include "norm.h"
 
 namespace tailrace {
 
@@ -13,6 +14,7 @@ struct Run {
   int count;
   int outputs;  // How many of its last tokens need logits.
   std::vector<int32_t> pages;
+  Adapters adapters = {};
 };
 
 struct AttentionShape {
@@ -23,13 +25,31 @@ struct AttentionShape {
   size_t page_bytes() const { return size_t(layers) * kv_heads * head_bytes(); }
 };
 
+// src/tailrace/backends/interface.py says what each field of these two means.
+struct Rotary {
+  std::vector<float> frequencies;
+  float amplitude = 1.0f;
+
+  bool operator==(const Rotary&) const = default;
+};
+
+struct AttentionLayer {
+  Rotary rotary;
+  float scale;
+  int window = 0;
+  float softcap = 0.0f;
+  Norm query_norm = {}, key_norm = {};
+  bool causal = true;
+};
+
 class Attention {
  public:
-  // Position p turns pair i by p * frequencies[i]; `amplitude` scales both queries and keys.
-  Attention(AttentionShape shape, int pages, std::vector<float> frequencies, float amplitude);
+  Attention(AttentionShape shape, int pages);
 
   const AttentionShape& shape() const { return shape_; }
 
+  // Every layer that will run is described before the first batch begins.
+  void describe(int layer, AttentionLayer description);
   // Checks a batch and does the work that all its layers share. `runs` must outlive the batch.
   void begin(const std::vector<Run>& runs, int threads);
   // Rows of `qkv` are queries, keys and values side by side. Stores the last two, then attends.
@@ -51,8 +71,18 @@ class Attention {
     int group, span;
   };
 
+  struct Angles {
+    Rotary rotary;
+    std::vector<float> values;  // [row][cosines, sines]
+  };
+  struct Layer : AttentionLayer {
+    size_t angles;
+  };
+
+  int visible(const Run& run, int token) const;
   HeadView view(const Run& run, int layer, int kv_head) const;
-  void turn(const float* vector, int row, float scale, float* out) const;
+  void turn(const Kernels& kernels, const Layer& layer, const Norm& norm, const float* vector,
+            int row, float scale, float* out) const;
   void store(Device& device, int layer, Rows qkv);
   void attend(const Kernels& kernels, const Task& task, int layer, Rows qkv, Rows output);
   void plan_groups(const std::vector<Run>& runs, int threads);
@@ -60,10 +90,10 @@ class Attention {
   AttentionShape shape_;
   int pages_;
   Region cache_;
-  std::vector<float> frequencies_;
-  float amplitude_;
+  std::vector<Layer> layers_;
+  bool causal_ = true;
 
-  std::vector<float> angles_;  // [row][cosines, sines]
+  std::vector<Angles> angles_;
   std::vector<Write> writes_;
   std::vector<Group> groups_;
   std::vector<Task> tasks_;

@@ -30,7 +30,8 @@ struct Device {
   const Kernels& kernels;
   Pool pool;
   std::vector<Scratch> scratch;  // One for each thread.
-  Region shared;
+  Region inputs;                 // A linear layer's, in the forms that its weights need.
+  Region products;               // Its outputs, while they wait for whole rows.
 };
 
 // Rows of floats. The stride is the width rounded up to a strip, so a strip is stored whole.

@@ -5,28 +5,49 @@
 
 namespace tailrace {
 
+enum class Activation : int { none, silu, gelu, gelu_tanh };
+
+// The positions that each query sees: those below visible[row], which never decreases, and if
+// there is a window, only the last that many of them.
+struct Sight {
+  const int* visible;
+  int window;
+  float softcap;
+};
+
+static constexpr int first_seen(const Sight& sight, int row) {
+  return sight.window ? sight.visible[row] - lesser(sight.window, sight.visible[row]) : 0;
+}
+
+// Room for a strip at its most unpacked.
+static constexpr size_t strip_scratch_bytes(int columns) { return 48 * size_t(columns) + 32768; }
+
 struct Kernels {
-  // out[token][32] = a strip of `matrix` times the tokens. `input` is tiles of ActivationBlock for
-  // a quantised matrix and rows of floats otherwise. `scratch` holds one strip at 8 bits.
+  // out[token][32] += a strip of `matrix` times the tokens. `input` is tiles of ActivationBlock for
+  // blocks, and rows of floats otherwise.
   void (*multiply_strip)(const Matrix& matrix, int strip, const void* input, int tokens, float* out,
                          uint8_t* scratch);
-  // Writes every kTileTokens-th block of `out`, for weights of `bits` bits.
-  void (*quantise_activations)(const float* row, int columns, int bits, ActivationBlock* out);
+  // Writes every kTileTokens-th block of `out`, for weights of this format.
+  void (*quantise_activations)(const float* row, int columns, const Format& format,
+                               ActivationBlock* out);
   // Quantises [32 columns][16 rows] in place to signed codes, and writes 16 f16 scales.
   void (*quantise_weights)(float* block, int bits, uint16_t* scales);
 
-  void (*rms_norm)(const float* row, const float* weight, int columns, float epsilon, float* out);
-  void (*silu_gate)(float* gate, const float* up, int count);
+  // An RMS norm or, with a bias, a layer norm. `out` may be `row`.
+  void (*normalise)(const float* row, const float* weight, const float* bias, int columns,
+                    float epsilon, float* out);
+  // values = activation(values), times `factors` unless that is null.
+  void (*activate)(Activation activation, float* values, const float* factors, int count);
+  void (*soft_cap)(float* values, int count, float cap);
   // out[i] = exp((logits[i] - peak) * scale); returns their sum. `count` is a multiple of 16.
   float (*exponentiate)(const float* logits, int count, float peak, float scale, float* out);
   // peaks[i] = the largest of logits[64 * i .. 64 * i + 63].
   void (*group_peaks)(const float* logits, int groups, float* peaks);
 
   void (*store_token)(const HeadView& head, int position, const float* key, const float* value);
-  // Turns a query into the basis of a quantised cache, or an output back out of it.
-  void (*rotate)(float* vector, int head_dim);
-  // Attends over one span. Row r sees the positions below visible[r], which never decreases.
-  void (*attend_span)(const HeadView& head, int span, const float* queries, const int* visible,
+  // The Hadamard transform, which is its own inverse, of the largest power of two that divides.
+  void (*rotate)(float* vector, int size);
+  void (*attend_span)(const HeadView& head, int span, const float* queries, const Sight& sight,
                       int rows, Partial& out);
   // Folds the next span into the spans before it.
   void (*merge_partial)(Partial& sum, const Partial& next, int rows, int head_dim);

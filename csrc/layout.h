@@ -20,22 +20,71 @@ static constexpr int lesser(int a, int b) { return a < b ? a : b; }
 // A matrix is cut into panels of 16 rows, so that a vector holds 16 outputs and no sum runs across
 // lanes. Rows are padded to a strip of two panels, the unit of work.
 //
-// A float panel is [column][16 rows]. A quantised panel is a run of blocks of 32 columns. Two
-// blocks share a leading line of f16 scales; their codes follow. A block has eight steps, each
-// [16 rows][4 columns] of unsigned codes. Below 8 bits, steps share 64-byte planes: step s has its
-// low four bits in plane s / 2 and, at 6 bits, its top two in plane 4 + s / 4.
+// A float panel is [column][16 rows]. Codes come in blocks of 32 columns of a panel. A block has
+// eight steps, each [16 rows][4 columns] of unsigned codes, which share 64-byte planes: first those
+// of every code's low bits, then those of its high bits. Blocks are arranged in one of two ways:
+//
+// paired   4, 6 or 8 bits and only a scale for each block. A panel is a run of pairs of blocks,
+//          each led by a line of their f16 scales. Tiles read these directly.
+// grouped  Anything else. A strip is a run of groups. A group has its factors, each for 32 rows
+// (see
+//          GroupOffsets), and then its blocks, those of the two panels in turn.
+//
+// A trellis strip has, for every 16 columns, [word][16 streams] of 16 bits. A stream is an eighth
+// of the ring of one of two EXL3 tiles, highest bit first. It holds the states of two rows.
 
-enum class WeightType : int { f32 = 32, bf16 = 16, q8 = 8, q6 = 6, q4 = 4 };
+enum class Layout : int { f32, f16, bf16, blocks, trellis };
+enum class Codebook : int { three_inst, mcg, mul1 };
+
+// src/tailrace/core/weights.py says what each field means.
+struct Format {
+  Layout layout;
+  int bits = 0;  // Of a trellis, twice as many.
+  int group = 32;
+  int subgroup = 0;
+  bool minimums = false;
+  bool nibbles = false;
+  bool lookup = false;
+  bool rotated = false;
+  Codebook codebook = Codebook::three_inst;
+};
+
+struct Matrix {
+  const uint8_t* data;
+  Format format;
+  int rows;
+  int columns;
+};
 
 constexpr int kPanelRows = kLanes;
 constexpr int kStripRows = 2 * kPanelRows;
 constexpr int kBlock = 32;
 constexpr int kSteps = 8;
+constexpr int kTrellisTile = 16;
+constexpr int kHadamardSpan = 128;
+constexpr int kSubScaleBias = 128;  // Added to a signed sub-scale that has a byte to itself.
+constexpr int8_t kLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                1,    13,   25,  38,  53,  69,  89,  113};
 
-static constexpr int bits_of(WeightType type) { return static_cast<int>(type); }
-static constexpr bool is_quantised(WeightType type) { return bits_of(type) <= 8; }
 static constexpr int zero_point(int bits) { return 1 << (bits - 1); }
 
+// Some of the bits of a step's codes.
+struct Field {
+  int plane, shift, bits;
+};
+static constexpr Field low_field(int bits, int step) {
+  const int low = bits == 8 ? 8 : bits >= 4 ? 4 : 2;
+  return {step * low / 8 * kLineBytes, step * low % 8, low};
+}
+static constexpr Field high_field(int bits, int step) {
+  const int low = low_field(bits, step).bits, high = bits - low;
+  return {(low + step * high / 8) * kLineBytes, step * high % 8, high};
+}
+
+static constexpr bool is_paired(const Format& format) {
+  return format.layout == Layout::blocks && format.bits >= 4 && format.bits % 2 == 0 &&
+         format.group == kBlock && !format.subgroup && !format.minimums && !format.lookup;
+}
 static constexpr size_t block_pair_bytes(int bits) { return kLineBytes * (1 + 2 * bits); }
 static constexpr size_t scales_offset(int bits, unsigned block) {
   return block / 2 * block_pair_bytes(bits) + block % 2 * (kLineBytes / 2);
@@ -43,27 +92,40 @@ static constexpr size_t scales_offset(int bits, unsigned block) {
 static constexpr size_t codes_offset(int bits, unsigned block) {
   return block / 2 * block_pair_bytes(bits) + kLineBytes * (1 + block % 2 * bits);
 }
-static constexpr size_t panel_bytes(WeightType type, int columns) {
-  return is_quantised(type) ? ceil_div(columns, 2 * kBlock) * block_pair_bytes(bits_of(type))
-                            : size_t(columns) * kPanelRows * bits_of(type) / 8;
-}
-static constexpr size_t strip_bytes(WeightType type, int columns) {
-  return 2 * panel_bytes(type, columns);
-}
-static constexpr size_t matrix_bytes(WeightType type, int rows, int columns) {
-  return ceil_div(rows, kStripRows) * strip_bytes(type, columns);
+static constexpr size_t paired_panel_bytes(int bits, int columns) {
+  return ceil_div(columns, 2 * kBlock) * block_pair_bytes(bits);
 }
 
-struct Matrix {
-  const uint8_t* data;
-  WeightType type;
-  int rows;
-  int columns;
+// A group starts with its f16 scales. Sub-factors are [subgroup][32 rows] of bytes; as nibbles, a
+// sub-scale and its sub-minimum are the low and high half of one.
+struct GroupOffsets {
+  int minimums, sub_scales, sub_minimums, codes, end;
 };
+static constexpr GroupOffsets group_offsets(const Format& format) {
+  const int halves = 2 * kStripRows;
+  const int bytes = format.subgroup ? format.group / format.subgroup * kStripRows : 0;
+  const int sub_scales = format.minimums ? 2 * halves : halves;
+  const int sub_minimums = sub_scales + (format.minimums && !format.nibbles ? bytes : 0);
+  const int codes = sub_minimums + bytes;
+  return {halves, sub_scales, sub_minimums, codes, codes + format.group * format.bits * 4};
+}
+
+static constexpr size_t strip_bytes(const Format& format, int columns) {
+  if (is_paired(format)) return 2 * paired_panel_bytes(format.bits, columns);
+  if (format.layout == Layout::blocks) {
+    return size_t(columns / format.group) * group_offsets(format).end;
+  }
+  if (format.layout == Layout::trellis) return size_t(columns) * 2 * format.bits;
+  return size_t(columns) * kStripRows * (format.layout == Layout::f32 ? 4 : 2);
+}
+static constexpr size_t matrix_bytes(const Format& format, int rows, int columns) {
+  return ceil_div(rows, kStripRows) * strip_bytes(format, columns);
+}
 
 // ---- Activations ----
 //
-// Tokens meet a strip six at a time. Quantised input is [tile of six][block][token].
+// Tokens meet a strip six at a time. Quantised input is [tile of six][block][token]. For weights
+// with a scale for every 16 columns, a block holds only that many.
 //
 // AVX2 adds products in 16 bits for a "run" of steps before it widens them. The quantiser picks
 // scales under which no run can overflow, so those sums are exact and equal every other set's.
@@ -71,13 +133,21 @@ struct Matrix {
 constexpr int kTileTokens = 6;
 
 static constexpr int run_steps(int bits) { return bits == 8 ? 4 : kSteps; }
+// Of the codes that a tile multiplies by.
+static constexpr int level_bits(const Format& format) { return format.lookup ? 8 : format.bits; }
+static constexpr int block_columns(const Format& format) {
+  return format.subgroup == kLanes ? kLanes : kBlock;
+}
 
 struct alignas(16) ActivationBlock {
   int8_t codes[kBlock];
   float scale;
-  int32_t offset;  // Cancels the weights' zero point: -zero_point * sum(codes).
-  // The same for each run, in wrapping 16 bits: for columns 0 and 1 of its steps, then 2 and 3.
-  int16_t run_offsets[kSteps / run_steps(8)][2];
+  float sum;  // Of the values before rounding, if the weights have minimums.
+  union {
+    int32_t offset;  // Cancels the weights' zero point: -zero_point * sum(codes).
+    // The same for each run, in wrapping 16 bits: for columns 0 and 1 of its steps, then 2 and 3.
+    int16_t run_offsets[kSteps / run_steps(8)][2];
+  };
 };
 
 // ---- The cache ----

@@ -1,8 +1,8 @@
 #include "linear.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
+#include <tuple>
 
 namespace tailrace {
 namespace {
@@ -11,121 +11,273 @@ constexpr size_t kInputBlockBytes = 256 << 10;  // Input that stays in L2 while 
 constexpr int kLeastBlockTiles = 8;
 constexpr size_t kTaskBytes = 16 << 10;  // Weights worth the cost of claiming a task.
 
-size_t token_bytes(WeightType type, int columns) {
-  return is_quantised(type) ? columns / kBlock * sizeof(ActivationBlock) : columns * sizeof(float);
+bool takes_codes(const Matrix& band) { return band.format.layout == Layout::blocks; }
+
+size_t token_bytes(const Matrix& band) {
+  return takes_codes(band) ? band.columns / block_columns(band.format) * sizeof(ActivationBlock)
+                           : band.columns * sizeof(float);
 }
 
-// The input in each form that a segment needs, indexed by the weights' bits.
-using Prepared = std::array<uint8_t*, 33>;
+bool takes_same_input(const Segment& one, const Segment& other) {
+  const auto plain = [](const Segment& s) {
+    return s.bands.size() == 1 && s.order.empty() && s.input_factors.empty();
+  };
+  const auto form = [](const Matrix& band) {
+    const Format& f = band.format;
+    return takes_codes(band) ? std::tuple(level_bits(f), block_columns(f), f.rotated, f.minimums)
+                             : std::tuple(0, 0, false, false);
+  };
+  return plain(one) && plain(other) && form(one.bands[0]) == form(other.bands[0]);
+}
 
-Prepared prepare(Device& device, const Linear& layer, Rows input, int tokens) {
-  const int tiles = ceil_div(tokens, kTileTokens), columns = input.width;
-  const size_t form_bytes = size_t(tiles) * kTileTokens * columns * sizeof(float);
-  uint8_t* space = device.shared.reserve<uint8_t>(layer.segments.size() * form_bytes);
-  Prepared prepared{};
-  for (const Matrix& segment : layer.segments) {
-    uint8_t*& form = prepared[bits_of(segment.type)];
-    if (form) continue;
-    form = std::exchange(space, space + form_bytes);
-    const size_t bytes = token_bytes(segment.type, columns);
-    device.pool.run(tokens, [&](int token, int thread) {
-      const float* row = input.row(token);
-      if (!layer.norm_weight.empty()) {
-        float* normed = device.scratch[thread].floats.as<float>();
-        device.kernels.rms_norm(row, layer.norm_weight.data(), columns, layer.norm_epsilon, normed);
-        row = normed;
-      }
-      if (is_quantised(segment.type)) {
-        const int slot = token % kTileTokens;
-        auto* tile = reinterpret_cast<ActivationBlock*>(form + (token - slot) * bytes);
-        device.kernels.quantise_activations(row, columns, bits_of(segment.type), tile + slot);
-      } else {
-        std::memcpy(form + token * bytes, row, bytes);
-      }
-    });
+// Returns how many columns it stores.
+int check(const Segment& s) {
+  require(!s.bands.empty() && s.rows > 0 && s.columns > 0, "a segment needs a band");
+  int64_t columns = 0;
+  for (const Matrix& band : s.bands) {
+    require(band.rows == s.bands[0].rows, "a segment's bands must be of one height");
+    require(band.format.layout != Layout::trellis || s.bands.size() == 1, "a trellis stands alone");
+    columns += band.columns;
   }
-  return prepared;
+  const auto fits = [](const std::vector<float>& factors, int64_t stored, int size) {
+    return factors.empty()
+               ? stored == size
+               : stored == int64_t(factors.size()) && stored >= size && stored % kHadamardSpan == 0;
+  };
+  require(
+      fits(s.input_factors, columns, s.columns) && fits(s.output_factors, s.bands[0].rows, s.rows),
+      "a segment's bands must cover it");
+  require(s.bias.empty() || int(s.bias.size()) == s.rows, "a bias needs a value for each row");
+  const auto within = [&](int32_t column) { return column >= 0 && column < s.columns; };
+  require(s.order.empty() || (int(s.order.size()) == s.columns && s.input_factors.empty() &&
+                              std::ranges::all_of(s.order, within)),
+          "an order must name a column for each column");
+  return int(columns);
 }
 
-void write_strip(const float* strip, int tokens, int count, bool add, Rows output, int first_token,
-                 int column) {
-  for (int token = 0; token < tokens; ++token, strip += kStripRows) {
-    float* __restrict out = output.row(first_token + token) + column;
-    if (add) {
-      for (int i = 0; i < count; ++i) out[i] += strip[i];
-    } else if (count == kStripRows) {
-      std::memcpy(out, strip, kStripRows * sizeof(float));
-    } else {
-      std::copy_n(strip, count, out);
-    }
+void rotate_spans(const Kernels& kernels, float* values, size_t count) {
+  for (size_t i = 0; i < count; i += kHadamardSpan) kernels.rotate(values + i, kHadamardSpan);
+}
+
+// Returns `out`, or `row` if there is nothing to do.
+const float* transform_input(const Kernels& kernels, const Segment& s, const float* row,
+                             float* __restrict out) {
+  if (!s.order.empty()) {
+    for (int i = 0; i < s.columns; ++i) out[i] = row[s.order[i]];
+    return out;
+  }
+  if (s.input_factors.empty()) return row;
+  for (int i = 0; i < s.columns; ++i) out[i] = row[i] * s.input_factors[i];
+  std::fill(out + s.columns, out + s.input_factors.size(), 0.0f);
+  rotate_spans(kernels, out, s.input_factors.size());
+  return out;
+}
+
+void write_values(const float* values, int count, Write write, float* __restrict out) {
+  if (write == Write::add) {
+    for (int i = 0; i < count; ++i) out[i] += values[i];
+  } else if (count == kStripRows) {
+    std::memcpy(out, values, kStripRows * sizeof(float));
+  } else {
+    std::copy_n(values, count, out);
   }
 }
 
 }  // namespace
 
-int Linear::output_width(int input_width) const {
-  require(!segments.empty(), "a linear layer needs a segment");
-  require(
-      norm_weight.empty() || (int(norm_weight.size()) == input_width && input_width % kLanes == 0),
-      "a norm must be as wide as its input, and a multiple of 16");
-  int width = 0;
-  for (const Matrix& segment : segments) {
-    require(segment.columns == input_width, "a matrix must be as wide as its input");
-    width += segment.rows;
+struct Linear::Batch {
+  Device& device;
+  Rows input, output;
+  int tokens;
+  Write write;
+  int block_tokens;  // That meet a strip before the next strip is begun.
+  uint8_t* forms;
+
+  uint8_t* form(const Part& part, size_t band, int first_token) const {
+    return forms + part.forms[band] * ceil_div(tokens, kTileTokens) * kTileTokens +
+           first_token * token_bytes(part.bands[band]);
   }
-  if (combine != Combine::silu_gate) return width;
-  require(segments.size() == 2 && segments[0].rows == segments[1].rows,
+};
+
+Linear::Linear(std::vector<Segment> segments, Norm norm, Activation activation, bool gated,
+               float softcap)
+    : norm_(std::move(norm)), activation_(activation), gated_(gated), softcap_(softcap) {
+  require(!segments.empty(), "a linear layer needs a segment");
+  require(!gated || (segments.size() == 2 && segments[0].rows == segments[1].rows),
           "a gate needs two segments of one height");
-  return segments[0].rows;
+  norm_.check(segments[0].columns);
+  int column = 0, strip = 0;
+  for (Segment& segment : segments) {
+    require(segment.columns == segments[0].columns, "segments must be of one width");
+    widest_ = std::max(widest_, check(segment));
+    needs_rows_ |= !segment.output_factors.empty();
+    const int strips = ceil_div(segment.bands[0].rows, kStripRows);
+    Part part{std::move(segment), column, strip, strips};
+    plan_forms(part);
+    column += part.rows;
+    strip += strips;
+    parts_.push_back(std::move(part));
+  }
+  for (const Matrix& band : parts_[0].bands) strip_bytes_ += strip_bytes(band.format, band.columns);
 }
 
-void Linear::run(Device& device, Rows input, Rows output, int tokens) const {
+void Linear::plan_forms(Part& part) {
+  for (const Part& earlier : parts_) {
+    if (takes_same_input(part, earlier)) {
+      part.forms = earlier.forms;
+      part.fills_forms = false;
+      return;
+    }
+  }
+  for (const Matrix& band : part.bands) {
+    part.forms.push_back(token_bytes_);
+    token_bytes_ +=
+        ceil_div(int(token_bytes(band)), alignof(ActivationBlock)) * alignof(ActivationBlock);
+  }
+}
+
+void Linear::prepare(const Batch& batch) const {
+  const Kernels& kernels = batch.device.kernels;
+  batch.device.pool.run(batch.tokens, [&](int token, int thread) {
+    float* spare = batch.device.scratch[thread].floats.as<float>();
+    const float* normed = norm_.apply(kernels, batch.input.row(token), spare);
+    for (const Part& part : parts_) {
+      if (!part.fills_forms) continue;
+      const float* row = transform_input(kernels, part, normed, spare + widest_);
+      for (size_t index = 0; index < part.bands.size(); row += part.bands[index++].columns) {
+        const Matrix& band = part.bands[index];
+        if (takes_codes(band)) {
+          const int slot = token % kTileTokens;
+          auto* tile = reinterpret_cast<ActivationBlock*>(batch.form(part, index, token - slot));
+          kernels.quantise_activations(row, band.columns, band.format, tile + slot);
+        } else {
+          std::memcpy(batch.form(part, index, token), row, token_bytes(band));
+        }
+      }
+    }
+  });
+}
+
+void Linear::multiply(const Batch& batch, const Part& part, int strip, int first, int count,
+                      float* out, uint8_t* scratch) const {
+  std::fill_n(out, count * kStripRows, 0.0f);
+  for (size_t band = 0; band < part.bands.size(); ++band) {
+    batch.device.kernels.multiply_strip(part.bands[band], strip, batch.form(part, band, first),
+                                        count, out, scratch);
+  }
+}
+
+// Calls body(part, its strip, first token, tokens, floats, bytes) for the first `strips` of all.
+template <class Body>
+void Linear::for_each_strip(const Batch& batch, int strips, Body body) const {
+  const int tokens = batch.tokens, block_tokens = batch.block_tokens;
+  const int task_strips =
+      std::max<int>(1, kTaskBytes / (ceil_div(tokens, kTileTokens) * strip_bytes_));
+  const int block_tasks = ceil_div(strips, task_strips);
+  batch.device.pool.run(ceil_div(tokens, block_tokens) * block_tasks, [&](int task, int thread) {
+    const int first = task / block_tasks * block_tokens, start = task % block_tasks * task_strips;
+    Device::Scratch& scratch = batch.device.scratch[thread];
+    const Part* part = parts_.data();
+    for (int strip = start; strip < lesser(strips, start + task_strips); ++strip) {
+      while (strip >= part->first_strip + part->strips) ++part;
+      body(*part, strip - part->first_strip, first, lesser(block_tokens, tokens - first),
+           scratch.floats.as<float>(), scratch.bytes.as<uint8_t>());
+    }
+  });
+}
+
+void Linear::finish(const Kernels& kernels, float* values, const float* gated_by, int count) const {
+  if (gated_by || activation_ != Activation::none)
+    kernels.activate(activation_, values, gated_by, count);
+  if (softcap_) kernels.soft_cap(values, count, softcap_);
+}
+
+// Each strip goes to the output as soon as it is computed.
+void Linear::run_fused(const Batch& batch) const {
+  const int strips = gated_ ? parts_[0].strips : parts_.back().first_strip + parts_.back().strips;
+  for_each_strip(
+      batch, strips,
+      [&](const Part& part, int strip, int first, int count, float* values, uint8_t* scratch) {
+        const int row = strip * kStripRows, rows = lesser(kStripRows, part.rows - row);
+        const auto biased_product = [&](const Part& of, float* out) {
+          multiply(batch, of, strip, first, count, out, scratch);
+          for (int token = 0; !of.bias.empty() && token < count; ++token) {
+            write_values(&of.bias[row], rows, Write::add, out + token * kStripRows);
+          }
+          return out;
+        };
+        biased_product(part, values);
+        const float* gated_by =
+            gated_ ? biased_product(parts_[1], values + count * kStripRows) : nullptr;
+        finish(batch.device.kernels, values, gated_by, count * kStripRows);
+        for (int token = 0; token < count; ++token) {
+          write_values(values + token * kStripRows, rows, batch.write,
+                       batch.output.row(first + token) + part.column + row);
+        }
+      });
+}
+
+// For transforms and adapters, which need whole rows. Without those it gives the same bits.
+void Linear::run_by_rows(const Batch& batch, std::span<const Adapters* const> adapters) const {
+  Device& device = batch.device;
+  const int strips = parts_.back().first_strip + parts_.back().strips, width = strips * kStripRows;
+  const Rows products{device.products.reserve<float>(size_t(batch.tokens) * width), width};
+  const auto of = [&](const Part& part, int token) {
+    return products.row(token) + part.first_strip * kStripRows;
+  };
+
+  for_each_strip(
+      batch, strips,
+      [&](const Part& part, int strip, int first, int count, float* values, uint8_t* scratch) {
+        multiply(batch, part, strip, first, count, values, scratch);
+        for (int token = 0; token < count; ++token) {
+          write_values(values + token * kStripRows, kStripRows, Write::replace,
+                       of(part, first + token) + strip * kStripRows);
+        }
+      });
+  device.pool.run(batch.tokens, [&](int token, int thread) {
+    const bool adapted = !adapters.empty() && !adapters[token]->empty();
+    const float* input = batch.input.row(token);
+    if (adapted)
+      input = norm_.apply(device.kernels, input, device.scratch[thread].floats.as<float>());
+    for (const Part& part : parts_) {
+      float* values = of(part, token);
+      rotate_spans(device.kernels, values, part.output_factors.size());
+      for (size_t i = 0; i < part.output_factors.size(); ++i) values[i] *= part.output_factors[i];
+      if (adapted) {
+        for (const auto& [adapter, factor] : *adapters[token]) {
+          adapter->apply(device.kernels, part.id, factor, input, part.columns, values, part.rows);
+        }
+      }
+      write_values(part.bias.data(), int(part.bias.size()), Write::add, values);
+    }
+    for (const Part& part : std::span(parts_).first(gated_ ? 1 : parts_.size())) {
+      finish(device.kernels, of(part, token), gated_ ? of(parts_[1], token) : nullptr,
+             Rows::stride_for(part.rows));
+      write_values(of(part, token), part.rows, batch.write, batch.output.row(token) + part.column);
+    }
+  });
+}
+
+void Linear::run(Device& device, Rows input, Rows output, int tokens, Write write,
+                 std::span<const Adapters* const> adapters) const {
   if (tokens == 0) return;
-  const int columns = input.width, tiles = ceil_div(tokens, kTileTokens);
-  const size_t tile_bytes = kTileTokens * token_bytes(segments[0].type, columns);
+  const int tiles = ceil_div(tokens, kTileTokens);
+  size_t tile_bytes = 0;
+  for (const Matrix& band : parts_[0].bands) tile_bytes += kTileTokens * token_bytes(band);
   const int blocks =
       ceil_div(tiles, std::max<int>(kLeastBlockTiles, kInputBlockBytes / tile_bytes));
   const int block_tokens = ceil_div(tiles, blocks) * kTileTokens;
-  device.reserve_scratch(std::max(columns, 2 * block_tokens * kStripRows),
-                         strip_bytes(WeightType::q8, columns));
-  const Prepared prepared = prepare(device, *this, input, tokens);
-
-  const bool gated = combine == Combine::silu_gate;
-  int strips = 0;
-  for (const Matrix& segment : segments) strips += ceil_div(segment.rows, kStripRows);
-  if (gated) strips /= 2;
-  const int task_strips =
-      std::max<int>(1, kTaskBytes / (tiles * strip_bytes(segments[0].type, columns)));
-  const int block_tasks = ceil_div(strips, task_strips);
-
-  const auto run_strip = [&](int strip, int first, int count, Device::Scratch& scratch) {
-    const auto multiply = [&](const Matrix& matrix, float* out) {
-      const uint8_t* form = prepared[bits_of(matrix.type)];
-      device.kernels.multiply_strip(matrix, strip, form + first * token_bytes(matrix.type, columns),
-                                    count, out, scratch.bytes.as<uint8_t>());
-    };
-    const Matrix* segment = segments.data();
-    int column = 0;
-    for (; strip * kStripRows >= segment->rows; ++segment) {
-      strip -= ceil_div(segment->rows, kStripRows);
-      column += segment->rows;
-    }
-    float* result = scratch.floats.as<float>();
-    multiply(*segment, result);
-    if (gated) {
-      multiply(segments[1], result + count * kStripRows);
-      device.kernels.silu_gate(result, result + count * kStripRows, count * kStripRows);
-    }
-    write_strip(result, count, lesser(kStripRows, segment->rows - strip * kStripRows),
-                combine == Combine::add, output, first, column + strip * kStripRows);
-  };
-
-  device.pool.run(ceil_div(tokens, block_tokens) * block_tasks, [&](int task, int thread) {
-    const int first = task / block_tasks * block_tokens, start = task % block_tasks * task_strips;
-    for (int strip = start; strip < lesser(strips, start + task_strips); ++strip) {
-      run_strip(strip, first, lesser(block_tokens, tokens - first), device.scratch[thread]);
-    }
-  });
+  device.reserve_scratch(2 * std::max(widest_, block_tokens * kStripRows),
+                         strip_scratch_bytes(widest_));
+  uint8_t* forms = device.inputs.reserve<uint8_t>(token_bytes_ * tiles * kTileTokens);
+  const Batch batch{device, input, output, tokens, write, block_tokens, forms};
+  prepare(batch);
+  if (needs_rows_ || !adapters.empty()) {
+    run_by_rows(batch, adapters);
+  } else {
+    run_fused(batch);
+  }
 }
 
 }  // namespace tailrace

@@ -1,6 +1,9 @@
 // The Python face of the native backend. Every size is checked here or in what it calls.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -22,45 +25,65 @@ template <class T, int Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
-size_t checked_bytes(WeightType type, size_t rows, size_t columns) {
-  require(rows > 0 && columns > 0 && rows < 1 << 26 && columns < 1 << 22,
-          "no matrix has that size");
-  require(!is_quantised(type) || columns % kBlock == 0, "a quantised row is a multiple of 32 wide");
-  return matrix_bytes(type, int(rows), int(columns));
+template <class T>
+using Vector = std::optional<Array<const T, 1>>;
+template <class T>
+using Factors = std::optional<Array<const T, 2>>;
+
+template <class T>
+std::vector<T> copied(const Vector<T>& values) {
+  return values ? std::vector<T>(values->data(), values->data() + values->size())
+                : std::vector<T>();
 }
 
-template <class Codes, class Scales>
-void check_quantised(WeightType type, const Codes& codes, const Scales& scales) {
-  checked_bytes(type, codes.shape(0), codes.shape(1));
-  require(is_quantised(type) && scales.shape(0) == codes.shape(0) &&
-              scales.shape(1) * kBlock == codes.shape(1),
-          "codes need one scale for every 32");
+size_t checked_bytes(const Format& format, size_t rows, size_t columns) {
+  check_shape(format, rows, columns);
+  return matrix_bytes(format, int(rows), int(columns));
 }
 
-void clear_for(Array<uint8_t, 1>& out, WeightType type, size_t rows, size_t columns) {
-  require(out.size() == checked_bytes(type, rows, columns), "the output has the wrong size");
+// Null if `span` is 0. Otherwise there must be one for every `span` codes.
+template <class T, class Codes>
+const T* checked_factors(const Factors<T>& factors, const Codes& codes, int span) {
+  if (!span) return nullptr;
+  require(
+      factors && factors->shape(0) == codes.shape(0) && factors->shape(1) * span == codes.shape(1),
+      "the codes lack some of their factors");
+  return factors->data();
+}
+
+void clear_for(Array<uint8_t, 1>& out, const Format& format, size_t rows, size_t columns) {
+  require(out.size() == checked_bytes(format, rows, columns), "the output has the wrong size");
   std::fill_n(out.data(), out.size(), 0);
 }
 
 void bind_weights(nb::module_& module) {
-  nb::enum_<WeightType>(module, "WeightType")
-      .value("f32", WeightType::f32)
-      .value("bf16", WeightType::bf16)
-      .value("q8", WeightType::q8)
-      .value("q6", WeightType::q6)
-      .value("q4", WeightType::q4);
+  nb::enum_<Layout>(module, "Layout")
+      .value("f32", Layout::f32)
+      .value("f16", Layout::f16)
+      .value("bf16", Layout::bf16)
+      .value("blocks", Layout::blocks)
+      .value("trellis", Layout::trellis);
+  nb::enum_<Codebook>(module, "Codebook")
+      .value("3inst", Codebook::three_inst)
+      .value("mcg", Codebook::mcg)
+      .value("mul1", Codebook::mul1);
+  nb::class_<Format>(module, "Format")
+      .def(nb::init<Layout, int, int, int, bool, bool, bool, bool, Codebook>(), "layout"_a,
+           "bits"_a = 0, "group"_a = kBlock, "subgroup"_a = 0, "minimums"_a = false,
+           "nibbles"_a = false, "lookup"_a = false, "rotated"_a = false,
+           "codebook"_a = Codebook::three_inst);
   module.def("matrix_bytes", checked_bytes);
 
   nb::class_<Matrix>(module, "Matrix")
       .def(
           "__init__",
-          [](Matrix* self, Array<const uint8_t, 1> data, WeightType type, size_t rows,
+          [](Matrix* self, Array<const uint8_t, 1> data, const Format& format, size_t rows,
              size_t columns) {
-            require(data.size() == checked_bytes(type, rows, columns),
+            require(data.size() == checked_bytes(format, rows, columns),
                     "the data has the wrong size");
-            new (self) Matrix{data.data(), type, int(rows), int(columns)};
+            new (self) Matrix{data.data(), format, int(rows), int(columns)};
           },
-          "data"_a.noconvert(), "type"_a, "rows"_a, "columns"_a, nb::keep_alive<1, 2>());
+          "data"_a.noconvert(), "format"_a, "rows"_a, "columns"_a, nb::keep_alive<1, 2>());
 
   nb::class_<Device>(module, "Device")
       .def("__init__",
@@ -70,34 +93,104 @@ void bind_weights(nb::module_& module) {
            })
       .def(
           "quantise",
-          [](Device& self, Array<const float, 2> values, WeightType type, Array<uint8_t, 2> codes,
+          [](Device& self, Array<const float, 2> values, int bits, Array<uint8_t, 2> codes,
              Array<uint16_t, 2> scales) {
-            check_quantised(type, codes, scales);
-            require(values.shape(0) == codes.shape(0) && values.shape(1) == codes.shape(1),
-                    "one code is needed for each value");
-            quantise(self, values.data(), int(values.shape(0)), int(values.shape(1)), bits_of(type),
-                     codes.data(), scales.data());
+            const size_t rows = values.shape(0), columns = values.shape(1);
+            check_shape({.layout = Layout::blocks, .bits = bits, .rotated = true}, rows, columns);
+            require(codes.size() == values.size() && scales.size() * kBlock == values.size(),
+                    "one code is needed for each value, and a scale for every 32");
+            quantise(self, values.data(), int(rows), int(columns), bits, codes.data(),
+                     scales.data());
           },
-          "values"_a, "type"_a, "codes"_a.noconvert(), "scales"_a.noconvert())
+          "values"_a, "bits"_a, "codes"_a.noconvert(), "scales"_a.noconvert())
       .def(
           "pack_codes",
-          [](Device& self, Array<const uint8_t, 2> codes, Array<const uint16_t, 2> scales,
-             WeightType type, Array<uint8_t, 1> out) {
-            check_quantised(type, codes, scales);
-            clear_for(out, type, codes.shape(0), codes.shape(1));
-            pack_codes(self, codes.data(), scales.data(), type, int(codes.shape(0)),
-                       int(codes.shape(1)), out.data());
+          [](Device& self, const Format& format, Array<uint8_t, 1> out,
+             Array<const uint8_t, 2> codes, Factors<uint16_t> scales, Factors<uint16_t> minimums,
+             Factors<int8_t> sub_scales, Factors<uint8_t> sub_minimums) {
+            require(format.layout == Layout::blocks, "codes pack into blocks");
+            clear_for(out, format, codes.shape(0), codes.shape(1));
+            const CodeRows from{
+                codes.data(), checked_factors(scales, codes, format.group),
+                checked_factors(minimums, codes, format.minimums * format.group),
+                checked_factors(sub_scales, codes, format.subgroup),
+                checked_factors(sub_minimums, codes, format.minimums * format.subgroup)};
+            pack_codes(self, from, format, int(codes.shape(0)), int(codes.shape(1)), out.data());
           },
-          "codes"_a, "scales"_a, "type"_a, "out"_a.noconvert())
+          "format"_a, "out"_a.noconvert(), "codes"_a, "scales"_a, "minimums"_a.none(),
+          "sub_scales"_a.none(), "sub_minimums"_a.none())
       .def(
           "pack_floats",
-          [](Device& self, Array<const float, 2> values, WeightType type, Array<uint8_t, 1> out) {
-            require(!is_quantised(type), "floats pack into a float type");
-            clear_for(out, type, values.shape(0), values.shape(1));
-            pack_floats(self, values.data(), type, int(values.shape(0)), int(values.shape(1)),
-                        out.data());
+          [](Device& self, const Format& format, Array<uint8_t, 1> out,
+             Array<const float, 2> values) {
+            require(format.layout < Layout::blocks, "floats pack into a float type");
+            clear_for(out, format, values.shape(0), values.shape(1));
+            pack_floats(self, values.data(), format.layout, int(values.shape(0)),
+                        int(values.shape(1)), out.data());
           },
-          "values"_a, "type"_a, "out"_a.noconvert());
+          "format"_a, "out"_a.noconvert(), "values"_a)
+      .def(
+          "pack_trellis",
+          [](Device& self, const Format& format, Array<uint8_t, 1> out,
+             Array<const uint32_t, 3> tiles) {
+            const size_t rows = tiles.shape(0) * kTrellisTile,
+                         columns = tiles.shape(1) * kTrellisTile;
+            require(format.layout == Layout::trellis && tiles.shape(2) == 4 * size_t(format.bits),
+                    "the tiles have another rate");
+            clear_for(out, format, rows, columns);
+            pack_trellis(self, tiles.data(), format.bits, int(rows), int(columns), out.data());
+          },
+          "format"_a, "out"_a.noconvert(), "tiles"_a);
+}
+
+// A layer points into its matrices' memory, which the caller keeps for as long as it runs.
+void bind_layers(nb::module_& module) {
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh);
+  nb::class_<Norm>(module, "Norm")
+      .def(nb::init<>())
+      .def(
+          "__init__",
+          [](Norm* self, Vector<float> weight, float epsilon, Vector<float> bias) {
+            new (self) Norm{copied(weight), epsilon, copied(bias)};
+          },
+          "weight"_a, "epsilon"_a, "bias"_a.none());
+  nb::class_<Segment>(module, "Segment")
+      .def(
+          "__init__",
+          [](Segment* self, std::vector<Matrix> bands, int rows, int columns, int id,
+             Vector<float> bias, Vector<int32_t> order, Vector<float> input_factors,
+             Vector<float> output_factors) {
+            new (self) Segment{std::move(bands),
+                               rows,
+                               columns,
+                               id,
+                               copied(bias),
+                               copied(order),
+                               copied(input_factors),
+                               copied(output_factors)};
+          },
+          "bands"_a, "rows"_a, "columns"_a, "id"_a, "bias"_a.none(), "order"_a.none(),
+          "input_factors"_a.none(), "output_factors"_a.none());
+  nb::class_<Linear>(module, "Linear")
+      .def(nb::init<std::vector<Segment>, Norm, Activation, bool, float>());
+  nb::class_<Mixture>(module, "Mixture")
+      .def(nb::init<Norm, Linear, std::vector<std::pair<Linear, Linear>>, int, bool>());
+  nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float>());
+  nb::class_<AttentionLayer>(module, "AttentionLayer")
+      .def(nb::init<Rotary, float, int, float, Norm, Norm, bool>());
+  nb::class_<Adapter>(module, "Adapter")
+      .def(nb::init<>())
+      .def("add", [](Adapter& self, int segment, Array<const float, 2> first,
+                     Array<const float, 2> second) {
+        require(first.shape(0) == second.shape(1), "an adapter's halves must have one rank");
+        const nb::gil_scoped_release unlocked;
+        self.add(segment, first.data(), second.data(), second.shape(0), first.shape(0),
+                 first.shape(1));
+      });
 }
 
 void bind_program(nb::module_& module) {
@@ -111,41 +204,28 @@ void bind_program(nb::module_& module) {
       .def(nb::init<int, int, int, int, CacheType>())
       .def_prop_ro("page_bytes", &AttentionShape::page_bytes);
 
-  using RunTuple = std::tuple<int, int, int, std::vector<int32_t>>;
-  // The list of segments is kept alive, and with it the matrices' memory.
+  using RunTuple = std::tuple<int, int, int, std::vector<int32_t>, Adapters>;
   nb::class_<Program>(module, "Program")
       .def(
           "__init__",
-          [](Program* self, Device& device, AttentionShape shape, int pages,
-             std::vector<float> frequencies, float amplitude, int max_tokens) {
-            new (self)
-                Program(device, {shape, pages, std::move(frequencies), amplitude}, max_tokens);
+          [](Program* self, Device& device, AttentionShape shape, int pages, int max_tokens) {
+            new (self) Program(device, {shape, pages}, max_tokens);
           },
           nb::keep_alive<1, 2>())
-      .def("embed", &Program::embed, nb::keep_alive<1, 2>())
-      .def(
-          "linear",
-          [](Program& self, int input, std::vector<Matrix> segments, std::vector<float> norm_weight,
-             float norm_epsilon, bool gated) {
-            return self.linear(
-                input, {std::move(segments), gated ? Combine::silu_gate : Combine::concatenate,
-                        std::move(norm_weight), norm_epsilon});
-          },
-          nb::keep_alive<1, 3>())
-      .def(
-          "add_linear",
-          [](Program& self, int target, int input, std::vector<Matrix> segments) {
-            self.add_linear(target, input, {std::move(segments), Combine::add, {}, 0.0f});
-          },
-          nb::keep_alive<1, 4>())
+      .def("embed", &Program::embed, "table"_a, "scale"_a, "positions"_a.none())
+      .def("linear", &Program::linear)
+      .def("add_linear", &Program::add_linear)
+      .def("add_mixture", &Program::add_mixture)
+      .def("normalise", &Program::normalise)
+      .def("add_normalised", &Program::add_normalised)
       .def("attend", &Program::attend)
       .def("keep_output_rows", &Program::keep_output_rows)
       .def("release", &Program::release)
       .def("begin",
            [](Program& self, std::vector<int32_t> tokens, std::vector<RunTuple> tuples) {
              std::vector<Run> runs;
-             for (auto& [position, count, outputs, pages] : tuples) {
-               runs.push_back({position, count, outputs, std::move(pages)});
+             for (auto& [position, count, outputs, pages, adapters] : tuples) {
+               runs.push_back({position, count, outputs, std::move(pages), std::move(adapters)});
              }
              self.begin(std::move(tokens), std::move(runs));
            })
@@ -200,6 +280,7 @@ NB_MODULE(_native, module) {
   module.attr("PAGE_TOKENS") = tailrace::kPageTokens;
   module.def("instruction_sets", tailrace::instruction_sets);
   tailrace::bind_weights(module);
+  tailrace::bind_layers(module);
   tailrace::bind_program(module);
   tailrace::bind_sampler(module);
 }

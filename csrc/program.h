@@ -3,11 +3,12 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "attention.h"
-#include "linear.h"
+#include "mixture.h"
 
 namespace tailrace {
 
@@ -19,13 +20,15 @@ class Program {
   Program(Device& device, Attention attention, int max_tokens);
 
   // Recording. Each checks its shapes, so that running cannot leave its memory.
-  Value embed(const Matrix& table);
+  // src/tailrace/backends/interface.py says what they do.
+  Value embed(const Matrix& table, float scale, std::optional<Matrix> positions);
   Value linear(Value input, Linear layer);
   void add_linear(Value target, Value input, Linear layer);
-  Value attend(Value qkv, int layer);
-  // From here on these values hold only the rows that need logits.
+  void add_mixture(Value target, Mixture mixture);
+  void normalise(Value value, Norm norm);
+  void add_normalised(Value target, Value value, Norm norm);
+  Value attend(Value qkv, int layer, AttentionLayer description);
   void keep_output_rows(const std::vector<Value>& values);
-  // Its memory may serve a later value.
   void release(Value value);
 
   // Running. A batch that is left unfinished has written only to its own positions in the cache.
@@ -38,17 +41,22 @@ class Program {
 
  private:
   Value allocate(int width);
+  void list_adapters(int Run::* rows);
 
   Device& device_;
   Attention attention_;
   int max_tokens_;
   int vocabulary_ = 0;
+  int context_ = INT32_MAX;
+  Mixture::Workspace mixing_;
   std::vector<std::pair<Region, int>> values_;  // With their widths.
   std::multimap<int, Value> released_;          // By width.
   std::vector<std::function<void()>> operations_;
 
   std::vector<int32_t> tokens_;
+  std::vector<int32_t> positions_;
   std::vector<Run> runs_;
+  std::vector<const Adapters*> adapters_;  // Of each row, or empty if no row has any.
   size_t next_ = SIZE_MAX;
   int row_count_ = 0;
   double attention_seconds_ = 0.0;

@@ -1,33 +1,88 @@
 #include "weights.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "half.h"
 
 namespace tailrace {
 namespace {
 
-// The byte of a 64-byte plane that holds a row's column, and the step that it belongs to.
+// Where a row's code for a column lies, within its block.
 struct CodePlace {
-  int byte, step;
-  CodePlace(int row, int column) : byte(row % kPanelRows * 4 + column % 4), step(column / 4) {}
+  int byte;
+  Field low, high;
+  CodePlace(int bits, int row, int column)
+      : byte(row % kPanelRows * 4 + column % 4),
+        low(low_field(bits, column / 4)),
+        high(high_field(bits, column / 4)) {}
 };
 
-void put_code(uint8_t* block, int bits, CodePlace at, int code) {
-  if (bits == 8) {
-    block[at.step * kLineBytes + at.byte] = uint8_t(code);
-    return;
-  }
-  block[at.step / 2 * kLineBytes + at.byte] |= (code & 15) << at.step % 2 * 4;
-  if (bits == 6)
-    block[(4 + at.step / 4) * kLineBytes + at.byte] |= (code >> 4 & 3) << at.step % 4 * 2;
+int mask_of(const Field& field) { return (1 << field.bits) - 1; }
+
+int get_code(const uint8_t* block, CodePlace at) {
+  const int low = block[at.low.plane + at.byte] >> at.low.shift & mask_of(at.low);
+  if (!at.high.bits) return low;
+  return low | (block[at.high.plane + at.byte] >> at.high.shift & mask_of(at.high)) << at.low.bits;
 }
 
-int get_code(const uint8_t* block, int bits, CodePlace at) {
-  if (bits == 8) return block[at.step * kLineBytes + at.byte];
-  const int low = block[at.step / 2 * kLineBytes + at.byte] >> at.step % 2 * 4 & 15;
-  if (bits == 4) return low;
-  return low | (block[(4 + at.step / 4) * kLineBytes + at.byte] >> at.step % 4 * 2 & 3) << 4;
+// A step's four codes go in at once.
+void put_step(uint8_t* block, CodePlace at, const uint8_t* codes) {
+  uint32_t four, word;
+  std::memcpy(&four, codes, 4);
+  for (const Field& field : {at.low, at.high}) {
+    if (!field.bits) continue;
+    std::memcpy(&word, block + field.plane + at.byte, 4);
+    word |= (four & mask_of(field) * 0x01010101u) << field.shift;
+    std::memcpy(block + field.plane + at.byte, &word, 4);
+    four >>= field.bits;
+  }
+}
+
+// Offsets in a matrix of blocks, of what belongs to one row at one column.
+struct BlockPlace {
+  size_t codes, scale, minimum = 0, sub_scale = 0, sub_minimum = 0;
+
+  BlockPlace(const Format& format, int columns, int row, int column) {
+    const size_t strip = row / kStripRows * strip_bytes(format, columns);
+    const int panel = row / kPanelRows % 2, bits = format.bits;
+    if (is_paired(format)) {
+      const size_t start = strip + panel * paired_panel_bytes(bits, columns);
+      codes = start + codes_offset(bits, column / kBlock);
+      scale = start + scales_offset(bits, column / kBlock) + 2 * (row % kPanelRows);
+      return;
+    }
+    const GroupOffsets at = group_offsets(format);
+    const size_t start = strip + size_t(column / format.group) * at.end;
+    const int within = column % format.group, lane = row % kStripRows;
+    codes = start + at.codes + (within / kBlock * 2 + panel) * bits * kLineBytes;
+    scale = start + 2 * lane;
+    minimum = scale + at.minimums;
+    const int subgroup = format.subgroup ? within / format.subgroup * kStripRows : 0;
+    sub_scale = start + at.sub_scales + subgroup + lane;
+    sub_minimum = start + at.sub_minimums + subgroup + lane;
+  }
+};
+
+float half_at(const uint8_t* bytes) { return from_f16(*reinterpret_cast<const uint16_t*>(bytes)); }
+
+void read_blocks(const Matrix& matrix, int row, float* out) {
+  const Format& format = matrix.format;
+  const int width = block_columns(format), zero = format.minimums ? 0 : zero_point(format.bits);
+  for (int start = 0; start < matrix.columns; start += width) {
+    const BlockPlace at(format, matrix.columns, row, start);
+    float scale = half_at(matrix.data + at.scale);
+    float minimum = format.minimums ? half_at(matrix.data + at.minimum) : 0.0f;
+    if (format.subgroup) {
+      const int step = matrix.data[at.sub_scale], floor = matrix.data[at.sub_minimum];
+      scale *= float(format.nibbles ? step & 15 : step - kSubScaleBias);
+      minimum *= float(format.nibbles ? floor >> 4 : floor);
+    }
+    for (int column = start; column < start + width; ++column) {
+      const int code = get_code(matrix.data + at.codes, {format.bits, row, column % kBlock});
+      out[column] = scale * float(format.lookup ? kLevels[code] : code - zero) + minimum;
+    }
+  }
 }
 
 // Calls body(first_row, end_row) for each panel.
@@ -62,34 +117,89 @@ void quantise(Device& device, const float* values, int rows, int columns, int bi
   });
 }
 
-void pack_codes(Device& device, const uint8_t* codes, const uint16_t* scales, WeightType type,
-                int rows, int columns, uint8_t* out) {
-  const int bits = bits_of(type);
+void check_shape(const Format& format, size_t rows, size_t columns) {
+  require(rows > 0 && columns > 0 && rows < 1 << 26 && columns < 1 << 22,
+          "no matrix has that size");
+  const int bits = format.bits, group = format.group, subgroup = format.subgroup;
+  if (format.layout == Layout::trellis) {
+    require(bits >= 2 && bits <= 16 && (bits < 8 || bits % 2 == 0), "no trellis has that rate");
+    require(rows % kHadamardSpan == 0 && columns % kHadamardSpan == 0,
+            "a trellis is a multiple of 128 each way");
+  } else if (format.layout == Layout::blocks) {
+    require(bits >= 2 && bits <= 8 && bits != 7, "no codes have that many bits");
+    require(group > 0 && group % kBlock == 0 && columns % group == 0,
+            "a quantised row is whole groups, of a multiple of 32");
+    const bool half_block = subgroup == kLanes && level_bits(format) < 8;
+    require(!subgroup || half_block ||
+                (subgroup > 0 && subgroup % kBlock == 0 && group % subgroup == 0),
+            "a group is whole subgroups");
+    require((!format.nibbles || (subgroup && format.minimums)) &&
+                (!format.lookup || (bits == 4 && !format.minimums)) &&
+                (!format.rotated || is_paired(format)),
+            "no format has that mix of features");
+  }
+}
+
+void pack_codes(Device& device, const CodeRows& from, const Format& format, int rows, int columns,
+                uint8_t* out) {
+  const int width = block_columns(format);
   for_each_panel(device, rows, [&](int first, int end) {
-    uint8_t* panel = out + first / kPanelRows * panel_bytes(type, columns);
-    for (int block = 0; block < columns / kBlock; ++block) {
-      uint8_t* block_codes = panel + codes_offset(bits, block);
+    for (int column = 0; column < columns; column += width) {
       for (int row = first; row < end; ++row) {
-        const size_t at = size_t(row) * columns + block * kBlock;
-        reinterpret_cast<uint16_t*>(panel + scales_offset(bits, block))[row - first] =
-            scales[at / kBlock];
-        for (int k = 0; k < kBlock; ++k) put_code(block_codes, bits, {row, k}, codes[at + k]);
+        const BlockPlace to(format, columns, row, column);
+        const size_t at = size_t(row) * columns + column;
+        std::memcpy(out + to.scale, from.scales + at / format.group, 2);
+        if (format.minimums) std::memcpy(out + to.minimum, from.minimums + at / format.group, 2);
+        if (format.subgroup) {
+          const int step = from.sub_scales[at / format.subgroup];
+          const int floor = format.minimums ? from.sub_minimums[at / format.subgroup] : 0;
+          out[to.sub_minimum] = uint8_t(floor);  // Without a byte of its own, this is overwritten.
+          out[to.sub_scale] =
+              uint8_t(format.nibbles ? floor << 4 | (step & 15) : step + kSubScaleBias);
+        }
+        for (int k = 0; k < width; k += 4) {
+          put_step(out + to.codes, {format.bits, row, (column + k) % kBlock}, from.codes + at + k);
+        }
       }
     }
   });
 }
 
-void pack_floats(Device& device, const float* values, WeightType type, int rows, int columns,
+void pack_floats(Device& device, const float* values, Layout layout, int rows, int columns,
                  uint8_t* out) {
   for_each_panel(device, rows, [&](int first, int end) {
-    for (int column = 0; column < columns; ++column) {
-      for (int row = first; row < end; ++row) {
-        const float value = values[size_t(row) * columns + column];
-        const size_t at = size_t(first) * columns + column * kPanelRows + (row - first);
-        if (type == WeightType::f32) {
-          reinterpret_cast<float*>(out)[at] = value;
-        } else {
-          reinterpret_cast<uint16_t*>(out)[at] = to_bf16(value);
+    pack_float_panel(values + size_t(first) * columns, layout, end - first, columns,
+                     out + first / kPanelRows * strip_bytes({layout}, columns) / 2);
+  });
+}
+
+void pack_float_panel(const float* values, Layout layout, int rows, int columns, uint8_t* out) {
+  for (int column = 0; column < columns; ++column) {
+    for (int row = 0; row < rows; ++row) {
+      const float value = values[size_t(row) * columns + column];
+      const int at = column * kPanelRows + row;
+      if (layout == Layout::f32) {
+        reinterpret_cast<float*>(out)[at] = value;
+      } else {
+        reinterpret_cast<uint16_t*>(out)[at] =
+            layout == Layout::f16 ? to_f16(value) : to_bf16(value);
+      }
+    }
+  }
+}
+
+void pack_trellis(Device& device, const uint32_t* tiles, int half_bits, int rows, int columns,
+                  uint8_t* out) {
+  constexpr int kStreams = kLanes / 2;
+  const int across = columns / kTrellisTile, tile_words = kStreams * half_bits;
+  device.pool.run(rows / kStripRows, [&](int strip, int) {
+    uint16_t* to = reinterpret_cast<uint16_t*>(out) + size_t(strip) * across * 2 * tile_words;
+    for (int tile = 0; tile < across; ++tile) {
+      for (int word = 0; word < half_bits; ++word) {
+        for (int lane = 0; lane < kLanes; ++lane) {
+          const size_t from = (size_t(2 * strip + lane / kStreams) * across + tile) * tile_words +
+                              lane % kStreams * half_bits + word;
+          *to++ = uint16_t(tiles[from / 2] >> (from % 2 ? 0 : 16));
         }
       }
     }
@@ -97,24 +207,22 @@ void pack_floats(Device& device, const float* values, WeightType type, int rows,
 }
 
 void read_row(const Kernels& kernels, const Matrix& matrix, int row, float* out) {
-  const uint8_t* panel = matrix.data + row / kPanelRows * panel_bytes(matrix.type, matrix.columns);
-  const int lane = row % kPanelRows, bits = bits_of(matrix.type);
-  if (!is_quantised(matrix.type)) {
-    for (int column = 0; column < matrix.columns; ++column) {
-      const int at = column * kPanelRows + lane;
-      out[column] = bits == 32 ? reinterpret_cast<const float*>(panel)[at]
-                               : from_bf16(reinterpret_cast<const uint16_t*>(panel)[at]);
-    }
+  const Format& format = matrix.format;
+  if (format.layout == Layout::blocks) {
+    read_blocks(matrix, row, out);
+    for (int i = 0; format.rotated && i < matrix.columns; i += kBlock)
+      kernels.rotate(out + i, kBlock);
     return;
   }
-  for (int block = 0; block < matrix.columns / kBlock; ++block, out += kBlock) {
-    const float scale =
-        from_f16(reinterpret_cast<const uint16_t*>(panel + scales_offset(bits, block))[lane]);
-    const uint8_t* codes = panel + codes_offset(bits, block);
-    for (int k = 0; k < kBlock; ++k) {
-      out[k] = scale * float(get_code(codes, bits, {row, k}) - zero_point(bits));
+  const uint8_t* panel = matrix.data + row / kPanelRows * strip_bytes(format, matrix.columns) / 2;
+  for (int column = 0; column < matrix.columns; ++column) {
+    const int at = column * kPanelRows + row % kPanelRows;
+    if (format.layout == Layout::f32) {
+      out[column] = reinterpret_cast<const float*>(panel)[at];
+    } else {
+      const uint16_t half = reinterpret_cast<const uint16_t*>(panel)[at];
+      out[column] = format.layout == Layout::f16 ? from_f16(half) : from_bf16(half);
     }
-    kernels.rotate(out, kBlock);
   }
 }
 

@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #include "../kernels/prelude.h"
+#include "x86_words.h"
 
 namespace tailrace {
 namespace {
@@ -94,12 +95,12 @@ INLINE Vec swap(Vec v) {
 }
 
 template <int Bits>
-INLINE void write_offsets(ActivationBlock& block) {
+INLINE void write_offsets(ActivationBlock& block, int zero) {
   const auto half_run = [&](int start) {
     __m128i sums = _mm_maddubs_epi16(_mm_set1_epi8(1), load_16(block.codes + start));
     sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0x4e));
     sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xb1));
-    return _mm_mullo_epi16(sums, _mm_set1_epi16(-zero_point(Bits)));
+    return _mm_mullo_epi16(sums, _mm_set1_epi16(int16_t(-zero)));
   };
   const __m128i low = half_run(0), high = half_run(kLanes);
   _mm_storel_epi64(
@@ -107,46 +108,36 @@ INLINE void write_offsets(ActivationBlock& block) {
       run_steps(Bits) == kSteps ? _mm_add_epi16(low, high) : _mm_unpacklo_epi32(low, high));
 }
 
-// Eight rows' codes for one step.
-template <int Stored>
-INLINE __m256i load_step(const uint8_t* codes, int step) {
-  if constexpr (Stored == 8) return load_32(codes + step * kLineBytes);
-  const __m256i nibbles = load_32(codes + nibble_plane(step));
-  const __m256i low = _mm256_srli_epi16(nibbles, nibble_shift(step)) & _mm256_set1_epi8(15);
-  if constexpr (Stored == 4) return low;
-  const __m256i crumbs = load_32(codes + crumb_plane(step));
-  const int shift = crumb_shift(step) - 4;
-  const __m256i high =
-      shift < 0 ? _mm256_slli_epi16(crumbs, -shift) : _mm256_srli_epi16(crumbs, shift);
-  return low | (high & _mm256_set1_epi8(0x30));
+using Codes = uint32_t __attribute__((vector_size(32)));
+
+INLINE Codes look_up(const uint8_t* table, Codes codes) {
+  return Codes(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16(table)), __m256i(codes)));
 }
 
-template <int Bits>
-INLINE void unpack_block(const uint8_t* codes, uint8_t* out) {
-  UNROLL for (int step = 0; step < kSteps; ++step) {
-    UNROLL for (int half = 0; half < kLineBytes; half += 32) {
-      _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + step * kLineBytes + half),
-                          load_step<Bits>(codes + half, step));
-    }
-  }
-}
+}  // namespace
+}  // namespace tailrace
+
+#include "../kernels/stores.h"
+
+namespace tailrace {
+namespace {
 
 // Keeps a sum in its register and in its order. Left alone, compilers regroup the additions into
 // trees that need more than 16 registers.
 INLINE void pin(__m256i& sum) { asm volatile("" : "+x"(sum)); }
 
 // One run of steps for 16 rows, summed in 16 bits: two instructions for every 32 products.
-template <int Stored, int Bits, int Tokens>
+template <class Store, int Bits, int Tokens>
 INLINE void sum_run(const uint8_t* codes, const ActivationBlock* input, int run,
                     __m256i (&sums)[Tokens][2]) {
   UNROLL for (int token = 0; token < Tokens; ++token) {
     sums[token][0] = sums[token][1] = _mm256_set1_epi32(load_word(input[token].run_offsets[run]));
   }
-  constexpr int kRunSteps = run_steps(Bits);
+  constexpr int kRunSteps = lesser(Store::kSteps, run_steps(Bits));
   UNROLL for (int i = 0; i < kRunSteps; ++i) {
     const int step = run * kRunSteps + i;
-    const __m256i weights[2] = {load_step<Stored>(codes, step),
-                                load_step<Stored>(codes + 32, step)};
+    const __m256i weights[2] = {__m256i(load_step<Store::kBits>(codes, step)),
+                                __m256i(load_step<Store::kBits>(codes + 32, step))};
     UNROLL for (int token = 0; token < Tokens; ++token) {
       const __m256i four = _mm256_set1_epi32(load_word(input[token].codes + 4 * step));
       UNROLL for (int half = 0; half < 2; ++half) {
@@ -160,30 +151,29 @@ INLINE void sum_run(const uint8_t* codes, const ActivationBlock* input, int run,
 
 INLINE __m256i widen(__m256i sums) { return _mm256_madd_epi16(sums, _mm256_set1_epi16(1)); }
 
-template <int Stored, int Bits, int Tokens>
+template <class Store, int Bits, int Tokens>
 [[gnu::noinline]] void integer_tile(const Tile& tile, Prefetcher ahead) {
-  constexpr int kRuns = kSteps / run_steps(Bits);
+  constexpr int kRuns = ceil_div(Store::kSteps, run_steps(Bits));
   const int blocks = tile.blocks;
   for (int panel = 0; panel < 2; ++panel) {
     const uint8_t* weights = tile.weights + panel * tile.panel_bytes;
     const ActivationBlock* input = tile.input;
     float* out = tile.out + panel * kPanelRows;
-    UNROLL for (int token = 0; token < Tokens; ++token) store(out + token * kStripRows, splat(0));
     for (int block = 0; block < blocks; ++block, input += kTileTokens) {
       ahead.advance();
-      const uint8_t* codes = weights + codes_offset(Stored, block);
+      const uint8_t* codes = Store::codes(weights, block);
       __m256i sums[Tokens][2];
       volatile __m256i first_run[Tokens][2];  // In memory: the registers are taken.
-      sum_run<Stored, Bits>(codes, input, 0, sums);
+      sum_run<Store, Bits>(codes, input, 0, sums);
       if constexpr (kRuns == 2) {
         UNROLL for (int token = 0; token < Tokens; ++token) {
           UNROLL for (int half = 0; half < 2; ++half) {
             first_run[token][half] = widen(sums[token][half]);
           }
         }
-        sum_run<Stored, Bits>(codes, input, 1, sums);
+        sum_run<Store, Bits>(codes, input, 1, sums);
       }
-      const Vec scales = load_f16(halves(weights + scales_offset(Stored, block)));
+      const Vec scales = Store::scales(weights, block);
       UNROLL for (int token = 0; token < Tokens; ++token) {
         const auto total = [&](int half) INLINE_LAMBDA {
           __m256i sum = widen(sums[token][half]);

@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #include "../kernels/prelude.h"
+#include "x86_words.h"
 
 namespace tailrace {
 namespace {
@@ -65,45 +66,41 @@ INLINE Vec swap(Vec v) {
 }
 
 template <int Bits>
-INLINE void write_offsets(ActivationBlock& block) {
+INLINE void write_offsets(ActivationBlock& block, int zero) {
   const auto pairs = [&](int start) {
     const __m128i codes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(block.codes + start));
     return _mm_maddubs_epi16(_mm_set1_epi8(1), codes);
   };
   __m128i sums =
-      _mm_madd_epi16(_mm_add_epi16(pairs(0), pairs(kLanes)), _mm_set1_epi16(-zero_point(Bits)));
+      _mm_madd_epi16(_mm_add_epi16(pairs(0), pairs(kLanes)), _mm_set1_epi16(int16_t(-zero)));
   sums = _mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0x4e));
   block.offset = _mm_cvtsi128_si32(_mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0xb1)));
 }
 
-// Sixteen rows' codes for one step.
-template <int Stored>
-INLINE __m512i load_step(const uint8_t* codes, int step) {
-  if constexpr (Stored == 8) return _mm512_loadu_si512(codes + step * kLineBytes);
-  const __m512i nibbles = _mm512_loadu_si512(codes + nibble_plane(step));
-  const __m512i low =
-      _mm512_and_si512(_mm512_srli_epi32(nibbles, nibble_shift(step)), _mm512_set1_epi8(15));
-  if constexpr (Stored == 4) return low;
-  const __m512i crumbs = _mm512_loadu_si512(codes + crumb_plane(step));
-  const int shift = crumb_shift(step) - 4;
-  const __m512i high =
-      shift < 0 ? _mm512_slli_epi32(crumbs, -shift) : _mm512_srli_epi32(crumbs, shift);
-  return _mm512_or_si512(low, _mm512_and_si512(high, _mm512_set1_epi8(0x30)));
+using Codes = uint32_t __attribute__((vector_size(64)));
+
+INLINE Codes look_up(const uint8_t* table, Codes codes) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return Codes(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), __m512i(codes)));
 }
 
-template <int Bits>
-INLINE void unpack_block(const uint8_t* codes, uint8_t* out) {
-  UNROLL for (int step = 0; step < kSteps; ++step) {
-    _mm512_storeu_si512(out + step * kLineBytes, load_step<Bits>(codes, step));
-  }
-}
+}  // namespace
+}  // namespace tailrace
 
-template <int Stored, int Tokens, int Panels>
+#include "../kernels/stores.h"
+
+namespace tailrace {
+namespace {
+
+template <class Store, int Tokens, int Panels>
 INLINE void multiply_panels(const Tile& tile, int first_panel, Prefetcher& ahead) {
   const auto panel = [&](int p) { return tile.weights + (first_panel + p) * tile.panel_bytes; };
+  const auto cell = [&](int token, int p) {
+    return tile.out + token * kStripRows + (first_panel + p) * kPanelRows;
+  };
   Vec totals[Tokens][Panels];
   UNROLL for (int token = 0; token < Tokens; ++token) {
-    UNROLL for (int p = 0; p < Panels; ++p) totals[token][p] = splat(0.0f);
+    UNROLL for (int p = 0; p < Panels; ++p) totals[token][p] = load(cell(token, p));
   }
   const ActivationBlock* input = tile.input;
   for (int block = 0; block < tile.blocks; ++block, input += kTileTokens) {
@@ -114,10 +111,10 @@ INLINE void multiply_panels(const Tile& tile, int first_panel, Prefetcher& ahead
         sums[token][p] = _mm512_set1_epi32(input[token].offset);
       }
     }
-    UNROLL for (int step = 0; step < kSteps; ++step) {
+    UNROLL for (int step = 0; step < Store::kSteps; ++step) {
       __m512i weights[Panels];
       UNROLL for (int p = 0; p < Panels; ++p) {
-        weights[p] = load_step<Stored>(panel(p) + codes_offset(Stored, block), step);
+        weights[p] = __m512i(load_step<Store::kBits>(Store::codes(panel(p), block), step));
       }
       UNROLL for (int token = 0; token < Tokens; ++token) {
         const __m512i four = _mm512_set1_epi32(load_word(input[token].codes + 4 * step));
@@ -127,7 +124,7 @@ INLINE void multiply_panels(const Tile& tile, int first_panel, Prefetcher& ahead
       }
     }
     UNROLL for (int p = 0; p < Panels; ++p) {
-      const Vec scales = load_f16(halves(panel(p) + scales_offset(Stored, block)));
+      const Vec scales = Store::scales(panel(p), block);
       UNROLL for (int token = 0; token < Tokens; ++token) {
         totals[token][p] = fma(_mm512_cvtepi32_ps(sums[token][p]),
                                mul(scales, splat(input[token].scale)), totals[token][p]);
@@ -135,18 +132,16 @@ INLINE void multiply_panels(const Tile& tile, int first_panel, Prefetcher& ahead
     }
   }
   UNROLL for (int token = 0; token < Tokens; ++token) {
-    UNROLL for (int p = 0; p < Panels; ++p) {
-      store(tile.out + token * kStripRows + (first_panel + p) * kPanelRows, totals[token][p]);
-    }
+    UNROLL for (int p = 0; p < Panels; ++p) store(cell(token, p), totals[token][p]);
   }
 }
 
-template <int Stored, int Bits, int Tokens>
+template <class Store, int Bits, int Tokens>
 [[gnu::noinline]] void integer_tile(const Tile& tile, Prefetcher ahead) {
   // With few tokens memory is the limit, so read the strip in order, behind the prefetcher.
   constexpr int kPanels = Tokens <= 3 ? 1 : 2;
   for (int panel = 0; panel < 2; panel += kPanels) {
-    multiply_panels<Stored, Tokens, kPanels>(tile, panel, ahead);
+    multiply_panels<Store, Tokens, kPanels>(tile, panel, ahead);
   }
 }
 

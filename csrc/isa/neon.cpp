@@ -27,11 +27,9 @@ INLINE Vec load_f16(const uint16_t* p) {
 INLINE Vec load_bf16(const uint16_t* p) {
   return EACH(vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(p + 4 * i), 16)));
 }
-INLINE uint8x16_t load_field(const uint8_t* p, int shift, int mask) {
-  return vandq_u8(vshlq_u8(vld1q_u8(p), vdupq_n_s8(int8_t(-shift))), vdupq_n_u8(uint8_t(mask)));
-}
 INLINE Vec load_bits(const uint8_t* p, int shift, int mask) {
-  const uint8x16_t bytes = load_field(p, shift, mask);
+  const uint8x16_t bytes =
+      vandq_u8(vshlq_u8(vld1q_u8(p), vdupq_n_s8(int8_t(-shift))), vdupq_n_u8(uint8_t(mask)));
   const uint16x8_t words[2] = {vmovl_u8(vget_low_u8(bytes)), vmovl_high_u8(bytes)};
   return EACH(
       vcvtq_f32_u32(i % 2 ? vmovl_high_u16(words[i / 2]) : vmovl_u16(vget_low_u16(words[i / 2]))));
@@ -76,49 +74,60 @@ INLINE Vec swap(Vec v) {
 }
 
 template <int Bits>
-INLINE void write_offsets(ActivationBlock& block) {
+INLINE void write_offsets(ActivationBlock& block, int zero) {
   const int sum = vaddlvq_s8(vld1q_s8(block.codes)) + vaddlvq_s8(vld1q_s8(block.codes + kLanes));
-  block.offset = -zero_point(Bits) * sum;
+  block.offset = -zero * sum;
 }
 
-// Four rows' codes for one step.
-template <int Stored>
-INLINE uint8x16_t load_step(const uint8_t* codes, int step) {
-  if constexpr (Stored == 8) return vld1q_u8(codes + step * kLineBytes);
-  const uint8x16_t low = load_field(codes + nibble_plane(step), nibble_shift(step), 15);
-  if constexpr (Stored == 4) return low;
-  return vsliq_n_u8(low, load_field(codes + crumb_plane(step), crumb_shift(step), 3), 4);
+using Codes = uint32_t __attribute__((vector_size(16)));
+
+INLINE Codes look_up(const uint8_t* table, Codes codes) {
+  return Codes(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));
 }
 
-template <int Bits>
-INLINE void unpack_block(const uint8_t* codes, uint8_t* out) {
-  UNROLL for (int step = 0; step < kSteps; ++step) {
-    UNROLL for (int part = 0; part < kLineBytes; part += 16) {
-      vst1q_u8(out + step * kLineBytes + part, load_step<Bits>(codes + part, step));
-    }
-  }
+template <class Half>
+INLINE Words each_half(Words words, Half half) {
+  auto both = __builtin_bit_cast(uint16x8x2_t, words);
+  return __builtin_bit_cast(Words, uint16x8x2_t{{half(both.val[0]), half(both.val[1])}});
 }
+INLINE Words multiply_high(Words words, uint16_t factor) {
+  return each_half(words, [&](uint16x8_t half) {
+    return vuzp2q_u16(vreinterpretq_u16_u32(vmull_n_u16(vget_low_u16(half), factor)),
+                      vreinterpretq_u16_u32(vmull_high_n_u16(half, factor)));
+  });
+}
+INLINE Words add_bytes(Words words) {
+  return each_half(words, [](uint16x8_t half) { return vpaddlq_u8(vreinterpretq_u8_u16(half)); });
+}
+
+}  // namespace
+}  // namespace tailrace
+
+#include "../kernels/stores.h"
+
+namespace tailrace {
+namespace {
 
 // `sdot` is signed on both sides. Narrow codes already fit; 8-bit ones lose their zero point here.
 template <int Stored, int Bits>
 INLINE int8x16_t load_signed(const uint8_t* codes, int step) {
-  const uint8x16_t bytes = load_step<Stored>(codes, step);
+  const uint8x16_t bytes = uint8x16_t(load_step<Stored>(codes, step));
   return vreinterpretq_s8_u8(Bits == 8 ? veorq_u8(bytes, vdupq_n_u8(0x80)) : bytes);
 }
 
 // Eight rows of one block, against every token.
-template <int Stored, int Bits, int Tokens>
+template <class Store, int Bits, int Tokens>
 INLINE void multiply_block(const uint8_t* codes, const float32x4_t* scales,
                            const ActivationBlock* input, float* out) {
   int32x4_t sums[Tokens][2];
   UNROLL for (int token = 0; token < Tokens; ++token) {
     sums[token][0] = sums[token][1] = vdupq_n_s32(Bits == 8 ? 0 : input[token].offset);
   }
-  UNROLL for (int step = 0; step < kSteps; step += 4) {
+  UNROLL for (int step = 0; step < Store::kSteps; step += 4) {
     UNROLL for (int part = 0; part < 2; ++part) {
       int8x16_t weights[4];
       UNROLL for (int i = 0; i < 4; ++i) {
-        weights[i] = load_signed<Stored, Bits>(codes + 16 * part, step + i);
+        weights[i] = load_signed<Store::kBits, Bits>(codes + 16 * part, step + i);
       }
       UNROLL for (int token = 0; token < Tokens; ++token) {
         const int8x16_t sixteen = vld1q_s8(input[token].codes + 4 * step);
@@ -139,17 +148,16 @@ INLINE void multiply_block(const uint8_t* codes, const float32x4_t* scales,
   }
 }
 
-template <int Stored, int Bits, int Tokens>
+template <class Store, int Bits, int Tokens>
 [[gnu::noinline]] void integer_tile(const Tile& tile, Prefetcher ahead) {
-  __builtin_memset(tile.out, 0, Tokens * kStripRows * sizeof(float));
   for (int panel = 0; panel < 2; ++panel) {
     const uint8_t* weights = tile.weights + panel * tile.panel_bytes;
     for (int block = 0; block < tile.blocks; ++block) {
       ahead.advance();
-      const Vec scales = load_f16(halves(weights + scales_offset(Stored, block)));
+      const Vec scales = Store::scales(weights, block);
       UNROLL for (int half = 0; half < 2; ++half) {
-        multiply_block<Stored, Bits, Tokens>(
-            weights + codes_offset(Stored, block) + 32 * half, scales.part + 2 * half,
+        multiply_block<Store, Bits, Tokens>(
+            Store::codes(weights, block) + 32 * half, scales.part + 2 * half,
             tile.input + block * kTileTokens, tile.out + panel * kPanelRows + 8 * half);
       }
     }

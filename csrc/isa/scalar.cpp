@@ -1,4 +1,6 @@
 // The reference: what each primitive means, in plain C++. The other sets must match it bit for bit.
+#pragma GCC diagnostic ignored "-Wpsabi"  // Words never leave this file.
+
 #include <cmath>
 
 #include "../half.h"
@@ -66,38 +68,48 @@ Vec swap(const Vec& v) {
 
 // Fills in the offsets that this set's tile reads.
 template <int Bits>
-void write_offsets(ActivationBlock& block) {
+void write_offsets(ActivationBlock& block, int zero) {
   block.offset = 0;
-  for (int8_t code : block.codes) block.offset -= zero_point(Bits) * code;
+  for (int8_t code : block.codes) block.offset -= zero * code;
 }
 
-template <int Bits>
-void unpack_block(const uint8_t* codes, uint8_t* out) {
-  for (int step = 0; step < kSteps; ++step) {
-    for (int i = 0; i < kLineBytes; ++i) {
-      int code = Bits == 8 ? codes[step * kLineBytes + i]
-                           : codes[nibble_plane(step) + i] >> nibble_shift(step) & 15;
-      if (Bits == 6) code |= (codes[crumb_plane(step) + i] >> crumb_shift(step) & 3) << 4;
-      out[step * kLineBytes + i] = uint8_t(code);
-    }
-  }
+using Codes = uint32_t __attribute__((vector_size(16)));
+
+// Each byte, which is below 16, becomes that entry of the table.
+Codes look_up(const uint8_t* table, Codes codes) {
+  auto* bytes = reinterpret_cast<uint8_t*>(&codes);
+  for (size_t i = 0; i < sizeof codes; ++i) bytes[i] = table[bytes[i]];
+  return codes;
 }
 
-// Codes of `Bits` bits, laid out as for `Stored` bits.
-template <int Stored, int Bits, int Tokens>
+Words multiply_high(Words words, uint16_t factor) {
+  for (int i = 0; i < kLanes; ++i) words[i] = uint16_t(uint32_t(words[i]) * factor >> 16);
+  return words;
+}
+Words add_bytes(Words words) { return (words & 255) + (words >> 8); }
+
+}  // namespace
+}  // namespace tailrace
+
+#include "../kernels/stores.h"
+
+namespace tailrace {
+namespace {
+
+// `Bits` is 8 if the codes may fill their bytes.
+template <class Store, int Bits, int Tokens>
 void integer_tile(const Tile& tile, Prefetcher) {
-  for (int i = 0; i < Tokens * kStripRows; ++i) tile.out[i] = 0.0f;
   for (int panel = 0; panel < 2; ++panel) {
     const uint8_t* weights = tile.weights + panel * tile.panel_bytes;
     for (int block = 0; block < tile.blocks; ++block) {
       uint8_t codes[kSteps * kLineBytes];
-      unpack_block<Stored>(weights + codes_offset(Stored, block), codes);
-      const Vec scales = load_f16(halves(weights + scales_offset(Stored, block)));
+      unpack_steps<Store::kBits>(Store::codes(weights, block), 0, Store::kSteps, codes);
+      const Vec scales = Store::scales(weights, block);
       for (int token = 0; token < Tokens; ++token) {
         const ActivationBlock& input = tile.input[block * kTileTokens + token];
         const Vec sums = each([&](int row) {
           int32_t sum = input.offset;
-          for (int k = 0; k < kBlock; ++k) {
+          for (int k = 0; k < 4 * Store::kSteps; ++k) {
             sum += codes[k / 4 * kLineBytes + row * 4 + k % 4] * input.codes[k];
           }
           return float(sum);

@@ -60,18 +60,22 @@ void mix_page(const uint8_t* values, const uint8_t* next, const float* weights, 
   }
 }
 
-// Turns a row's scores into weights. It sees `seen` of the span's `length` positions.
+// Turns a row's scores into weights. Of the span's positions from `skipped` up to `length`, it sees
+// those from `from` up to `seen`.
 template <int Bits>
-void soften(const HeadView& head, int start, float* scores, int seen, int length, float& peak,
-            float& total) {
+void soften(const HeadView& head, int start, float* scores, int skipped, int from, int seen,
+            int length, float softcap, float& peak, float& total) {
+  if (from >= seen) from = seen = skipped;
   const int padded = ceil_div(seen, kLanes) * kLanes;
+  if (softcap) soft_cap(scores + skipped, padded - skipped, softcap);
+  for (int i = skipped; i < from; ++i) scores[i] = -kInfinity;
   for (int i = seen; i < padded; ++i) scores[i] = -kInfinity;
   Vec highest = splat(-kInfinity);
-  for (int i = 0; i < padded; i += kLanes) highest = max(highest, load(scores + i));
+  for (int i = skipped; i < padded; i += kLanes) highest = max(highest, load(scores + i));
   peak = first(max_lanes(highest));
-  total = exponentiate(scores, padded, peak, 1.0f, scores);
+  total = exponentiate(scores + skipped, padded - skipped, peak, 1.0f, scores + skipped);
   if constexpr (Bits <= 8) {
-    for (int i = 0; i < padded; i += kLanes) {
+    for (int i = skipped; i < padded; i += kLanes) {
       const uint8_t* values = keys_at(head, start + i) + cache_half_bytes(Bits, head.head_dim);
       const Vec scales = load_token_scales<Bits>(values, head.head_dim, i % kPageTokens);
       store(scores + i, mul(load(scores + i), scales));
@@ -81,11 +85,15 @@ void soften(const HeadView& head, int start, float* scores, int seen, int length
 }
 
 template <int Bits>
-void attend(const HeadView& head, int span, const float* queries, const int* visible, int rows,
+void attend(const HeadView& head, int span, const float* queries, const Sight& sight, int rows,
             Partial& out) {
   alignas(kLineBytes) float scores[kQueryRows * kScoreStride];
-  const int start = span * kSpanTokens, dim = head.head_dim, end = visible[rows - 1];
+  const int start = span * kSpanTokens, dim = head.head_dim, end = sight.visible[rows - 1];
   const int length = lesser(kSpanTokens, end - start);
+  const auto within = [&](int position) {
+    return position > start ? lesser(position - start, length) : 0;
+  };
+  const int skipped = within(first_seen(sight, 0)) / kPageTokens * kPageTokens;
   const auto keys = [&](int at) { return keys_at(head, lesser(start + at, end - 1)); };
   const auto values = [&](int at) { return keys(at) + cache_half_bytes(Bits, dim); };
   const auto for_each_tile = [&](auto body) INLINE_LAMBDA {
@@ -95,20 +103,19 @@ void attend(const HeadView& head, int span, const float* queries, const int* vis
     }
   };
 
-  for (int at = 0; at < length; at += kPageTokens) {
-    const uint8_t* next = at + kPageTokens < length ? keys(at + kPageTokens) : values(0);
+  for (int at = skipped; at < length; at += kPageTokens) {
+    const uint8_t* next = at + kPageTokens < length ? keys(at + kPageTokens) : values(skipped);
     for_each_tile([&]<int Rows>(int row) {
       score_page<Bits, Rows>(keys(at), next, queries + row * dim, dim,
                              scores + row * kScoreStride + at);
     });
   }
   for (int row = 0; row < rows; ++row) {
-    const int seen = visible[row] > start ? lesser(visible[row] - start, length) : 0;
-    soften<Bits>(head, start, scores + row * kScoreStride, seen, length, out.peak[row],
-                 out.total[row]);
+    soften<Bits>(head, start, scores + row * kScoreStride, skipped, within(first_seen(sight, row)),
+                 within(sight.visible[row]), length, sight.softcap, out.peak[row], out.total[row]);
   }
   __builtin_memset(out.values, 0, rows * dim * sizeof(float));
-  for (int at = 0; at < length; at += kPageTokens) {
+  for (int at = skipped; at < length; at += kPageTokens) {
     const uint8_t* next = at + kPageTokens < length ? values(at + kPageTokens) : keys(kSpanTokens);
     for_each_tile([&]<int Rows>(int row) {
       mix_page<Bits, Rows, tile_width(Rows, 4)>(values(at), next, scores + row * kScoreStride + at,
@@ -118,15 +125,15 @@ void attend(const HeadView& head, int span, const float* queries, const int* vis
   }
 }
 
-void attend_span(const HeadView& head, int span, const float* queries, const int* visible, int rows,
+void attend_span(const HeadView& head, int span, const float* queries, const Sight& sight, int rows,
                  Partial& out) {
   with_cache_bits(head.type,
-                  [&]<int Bits>() { attend<Bits>(head, span, queries, visible, rows, out); });
+                  [&]<int Bits>() { attend<Bits>(head, span, queries, sight, rows, out); });
 }
 
 void merge_partial(Partial& sum, const Partial& next, int rows, int head_dim) {
   for (int row = 0; row < rows; ++row) {
-    if (next.peak[row] == -kInfinity) continue;  // The span lies in this row's future.
+    if (next.peak[row] == -kInfinity) continue;  // This row sees none of the span.
     const float peak = next.peak[row] > sum.peak[row] ? next.peak[row] : sum.peak[row];
     const Vec keep = exponential(splat(sum.peak[row] - peak));
     const Vec take = exponential(splat(next.peak[row] - peak));

@@ -2,7 +2,9 @@
 //
 //   Vec             16 floats, with the operations that isa/scalar.cpp defines plainly
 //   kVecRegisters   how many Vec sums fit in registers beside their operands
-//   integer_tile    a strip of quantised weights times up to six tokens
+//   Codes           a register of bytes, and `look_up`
+//   multiply_high, add_bytes   the operations on Words that C++ has no operator for
+//   integer_tile    a strip of quantised weights times up to six tokens, over kernels/stores.h
 //
 // and ends with kernels/table.h. Those files call no template or inline function of the standard
 // library, for the reason given at the top of layout.h.
@@ -10,9 +12,15 @@
 
 #include "../kernels.h"
 
+#ifdef PLAINLY_COMPILED  // Where speed does not matter, this saves minutes of compiling.
+#define INLINE inline
+#define INLINE_LAMBDA
+#define UNROLL
+#else
 #define INLINE [[gnu::always_inline]] inline
 #define INLINE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace tailrace {
 namespace {
@@ -33,14 +41,10 @@ struct Tile {
   size_t panel_bytes;
   const ActivationBlock* input;
   int blocks;
-  float* out;  // [token][32]
+  float* out;  // [token][32], which it adds to.
 };
 
-// One step's 64 codes are split over planes; see layout.h.
-constexpr int nibble_plane(int step) { return step / 2 * kLineBytes; }
-constexpr int nibble_shift(int step) { return step % 2 * 4; }
-constexpr int crumb_plane(int step) { return (4 + step / 4) * kLineBytes; }
-constexpr int crumb_shift(int step) { return step % 4 * 2; }
+using Words = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 INLINE int32_t load_word(const void* bytes) {
   int32_t word;

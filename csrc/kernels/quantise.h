@@ -1,8 +1,8 @@
 // Floats to codes, for weights and activations.
 //
-// Both pass through the same Hadamard rotation of each block of 32 first. It leaves their product
-// alone and spreads an outlier over its block, so that one large value no longer sets a coarse
-// scale for 31 small ones.
+// In our own formats both pass through the same Hadamard rotation of each block of 32 first. It
+// leaves their product alone and spreads an outlier over its block, so that one large value no
+// longer sets a coarse scale for 31 small ones.
 #pragma once
 
 namespace tailrace {
@@ -35,26 +35,34 @@ INLINE Vec activation_step(Vec low, Vec high) {
   return max(splat(1e-30f), mul(max_lanes(extent), splat(1.0f / 127)));
 }
 
+// For weights of at most `Bits` bits.
 template <int Bits>
-void quantise_row(const float* row, int columns, ActivationBlock* out) {
-  for (int column = 0; column < columns; column += kBlock, out += kTileTokens) {
-    const Vec a = hadamard(load(row + column)), b = hadamard(load(row + column + kLanes));
-    Vec low = add(a, b), high = sub(a, b);
+void quantise_row(const float* row, int columns, const Format& format, ActivationBlock* out) {
+  const int width = block_columns(format), zero = zero_point(level_bits(format));
+  const bool rotated = format.rotated, summed = format.minimums;
+  for (int column = 0; column < columns; column += width, out += kTileTokens) {
+    Vec low = load(row + column);
+    Vec high = width == kBlock ? load(row + column + kLanes) : splat(0.0f);
+    if (rotated) {
+      const Vec a = hadamard(low), b = hadamard(high);
+      low = add(a, b);
+      high = sub(a, b);
+    }
+    if (summed) out->sum = first(sum_lanes(add(low, high)));
     const Vec step = activation_step<Bits>(low, high);
     const Vec inverse = splat(1.0f / first(step));
-    low = nearest(mul(low, inverse));
-    high = nearest(mul(high, inverse));
-    store_bytes(out->codes, low);
-    store_bytes(out->codes + kLanes, high);
-    out->scale = first(step) * kRotationNorm;
-    write_offsets<Bits>(*out);
+    store_bytes(out->codes, nearest(mul(low, inverse)));
+    store_bytes(out->codes + kLanes, nearest(mul(high, inverse)));
+    out->scale = rotated ? first(step) * kRotationNorm : first(step);
+    write_offsets<Bits>(*out, zero);
   }
 }
 
-void quantise_activations(const float* row, int columns, int bits, ActivationBlock* out) {
-  if (bits == 8) return quantise_row<8>(row, columns, out);
-  if (bits == 6) return quantise_row<6>(row, columns, out);
-  quantise_row<4>(row, columns, out);
+void quantise_activations(const float* row, int columns, const Format& format,
+                          ActivationBlock* out) {
+  if (level_bits(format) > 6) return quantise_row<8>(row, columns, format, out);
+  if (level_bits(format) > 4) return quantise_row<6>(row, columns, format, out);
+  quantise_row<4>(row, columns, format, out);
 }
 
 INLINE Vec round_to_f16(Vec v) {

@@ -6,6 +6,9 @@
 #include "vector_math.h"
 #include "rowwise.h"
 #include "quantise.h"
+#include "floats.h"
+#include "trellis.h"
+#include "grouped.h"
 #include "multiply.h"
 #include "cache.h"
 #include "attend.h"
@@ -18,8 +21,9 @@ constexpr Kernels kTable{
     .multiply_strip = multiply_strip,
     .quantise_activations = quantise_activations,
     .quantise_weights = quantise_weights,
-    .rms_norm = rms_norm,
-    .silu_gate = silu_gate,
+    .normalise = normalise,
+    .activate = activate,
+    .soft_cap = soft_cap,
     .exponentiate = exponentiate,
     .group_peaks = group_peaks,
     .store_token = store_token,

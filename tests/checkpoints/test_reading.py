@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import tailrace
-from tailrace.checkpoints.spec import read_spec
+from tailrace.checkpoints.architectures import read_spec
 from tailrace.checkpoints.text_config import read_text_config
 from tailrace.worker.startup import fit_cache
 from tests.support.models import HELLO
@@ -49,8 +49,12 @@ def lose_a_shard(folder):
         (lambda f: (f / "config.json").write_text("{"), "config.json is not a JSON object"),
         (lambda f: (f / "tokenizer.json").write_text("{}"), "tokenizer.json is not a tokeniser"),
         (lambda f: edit(f / "config.json", model_type="mamba"), "architecture 'mamba'"),
-        (lambda f: edit(f / "config.json", attention_bias=True), "attention_bias"),
-        (lambda f: edit(f / "config.json", quantization_config={}), "quantised weights"),
+        (lambda f: edit(f / "config.json", attention_bias=True), "lack .*q_proj.bias"),
+        (lambda f: edit(f / "config.json", hidden_act="relu"), "activation 'relu'"),
+        (
+            lambda f: edit(f / "config.json", quantization_config={"quant_method": "FP8"}),
+            "quantised by 'fp8'",
+        ),
         (lambda f: edit(f / "config.json", rope_scaling={"type": "dynamic"}), "type 'dynamic'"),
         (lambda f: edit(f / "config.json", hidden_size="wide"), "hidden_size"),
         (lambda f: edit(f / "config.json", intermediate_size=128), r"calls for .* \[128, 64\]"),
@@ -102,7 +106,7 @@ def test_rope_in_its_older_spelling(folder):
         rope_theta=5e5,
         rope_scaling={"type": "linear", "factor": 2},
     )
-    rope = read_spec(folder).rope
+    rope = read_spec(folder).layers[0].rope
     assert (rope.rope_type, rope.rope_theta, rope.factor) == ("linear", 5e5, 2)
 
 

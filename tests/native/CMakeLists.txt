@@ -5,5 +5,6 @@ target_link_libraries(conformance PRIVATE core)
 add_executable(conformance_emulated conformance.cpp emulated_avx512.cpp)
 target_compile_definitions(conformance_emulated PRIVATE EMULATED_AVX512)
 set_source_files_properties(emulated_avx512.cpp PROPERTIES
-  COMPILE_OPTIONS "-O1;-Wno-psabi" INCLUDE_DIRECTORIES "${CMAKE_CURRENT_SOURCE_DIR}/emulation")
+  COMPILE_DEFINITIONS PLAINLY_COMPILED COMPILE_OPTIONS "-O1;-Wno-psabi"
+  INCLUDE_DIRECTORIES "${CMAKE_CURRENT_SOURCE_DIR}/emulation")
 target_link_libraries(conformance_emulated PRIVATE core)

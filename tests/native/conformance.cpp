@@ -22,61 +22,113 @@ namespace {
 // An odd number of blocks, rows that do not fill a strip, and a prompt of more than one span.
 constexpr int kWidth = 96, kInner = 160, kVocabulary = 77, kTokens = 270, kOutputs = 30;
 
+constexpr Format own(int bits) { return {.layout = Layout::blocks, .bits = bits, .rotated = true}; }
+
 struct Case {
-  WeightType weights;
+  Format weights;
   CacheType cache;
   int heads, kv_heads, head_dim;
+  Activation activation;
+  int window;
 };
 
 constexpr Case kCases[] = {
-    {WeightType::f32, CacheType::f32, 2, 2, 48}, {WeightType::bf16, CacheType::q4, 4, 2, 32},
-    {WeightType::q8, CacheType::f16, 3, 1, 64},  {WeightType::q6, CacheType::q6, 2, 1, 80},
-    {WeightType::q4, CacheType::q8, 4, 1, 16},
+    {{Layout::f32}, CacheType::f32, 2, 2, 48, Activation::gelu, 0},
+    {{Layout::bf16}, CacheType::q4, 4, 2, 32, Activation::silu, 9},
+    {own(8), CacheType::f16, 3, 1, 64, Activation::silu, 0},
+    {own(6), CacheType::q6, 2, 1, 80, Activation::gelu_tanh, 70},
+    {own(4), CacheType::q8, 4, 1, 16, Activation::silu, 0},
+};
+
+constexpr Format kOtherFormats[] = {
+    {Layout::f16},
+    {Layout::blocks, 8},
+    {Layout::blocks, 8, 64},
+    {Layout::blocks, 5, 32, 0, true},
+    {Layout::blocks, 6, 256, 16},
+    {Layout::blocks, 4, 256, 32, true},
+    {Layout::blocks, 3, 256, 16},
+    {Layout::blocks, 2, 256, 16, true, true},
+    {Layout::blocks, 4, 256, 32, false, false, true},
+    {.layout = Layout::trellis, .bits = 5, .codebook = Codebook::mul1},
+    {.layout = Layout::trellis, .bits = 6, .codebook = Codebook::mcg},
+    {.layout = Layout::trellis, .bits = 16, .codebook = Codebook::three_inst},
+};
+
+class Noise {
+ public:
+  explicit Noise(Device& device) : device_(device) {}
+
+  std::vector<float> floats(size_t count, float scale) {
+    std::vector<float> values(count);
+    for (float& value : values) {
+      value = scale * (int(generator_() % 2001) - 1000) / 1000 * (generator_() % 97 ? 1 : 12);
+    }
+    return values;
+  }
+
+  Segment segment(const Format& format, int rows, int columns) {
+    const size_t count = size_t(rows) * columns;
+    uint8_t* out = memory_.emplace_back(matrix_bytes(format, rows, columns)).data();
+    std::vector<uint8_t> codes = integers<uint8_t>(count, 1 << format.bits);
+    std::vector<uint16_t> halves = integers<uint16_t>(count, 0x3000);
+    if (format.layout == Layout::trellis) {
+      pack_trellis(device_, integers<uint32_t>(count, 1l << 32).data(), format.bits, rows, columns,
+                   out);
+    } else if (format.layout == Layout::blocks) {
+      if (format.rotated) {
+        quantise(device_, floats(count, 0.15f).data(), rows, columns, format.bits, codes.data(),
+                 halves.data());
+      }
+      const auto steps = integers<int8_t>(count, 256);
+      const auto floors = integers<uint8_t>(count, 16);
+      pack_codes(device_,
+                 {codes.data(), halves.data(), halves.data() + 1, steps.data(), floors.data()},
+                 format, rows, columns, out);
+    } else {
+      pack_floats(device_, floats(count, 0.15f).data(), format.layout, rows, columns, out);
+    }
+    return {{{out, format, rows, columns}}, rows, columns};
+  }
+
+ private:
+  template <class T>
+  std::vector<T> integers(size_t count, int64_t limit) {
+    std::vector<T> values(count);
+    for (T& value : values) value = T(generator_() % limit);
+    return values;
+  }
+
+  Device& device_;
+  std::mt19937 generator_{7};
+  std::deque<std::vector<uint8_t>> memory_;
 };
 
 std::vector<float> run(const Kernels& kernels, const Case& c, int threads,
                        std::vector<int> chunks) {
   Device device(kernels, threads);
-  std::mt19937 generator(7);
-  const auto noise = [&](size_t count, float scale) {
-    std::vector<float> values(count);
-    for (float& value : values) {
-      value = scale * (int(generator() % 2001) - 1000) / 1000 * (generator() % 97 ? 1 : 12);
-    }
-    return values;
-  };
-  std::deque<std::vector<uint8_t>> memory;
+  Noise noise(device);
   const auto matrix = [&](int rows, int columns) {
-    const std::vector<float> values = noise(size_t(rows) * columns, 0.15f);
-    uint8_t* out = memory.emplace_back(matrix_bytes(c.weights, rows, columns)).data();
-    if (is_quantised(c.weights)) {
-      std::vector<uint8_t> codes(values.size());
-      std::vector<uint16_t> scales(values.size() / kBlock);
-      quantise(device, values.data(), rows, columns, bits_of(c.weights), codes.data(),
-               scales.data());
-      pack_codes(device, codes.data(), scales.data(), c.weights, rows, columns, out);
-    } else {
-      pack_floats(device, values.data(), c.weights, rows, columns, out);
-    }
-    return Matrix{out, c.weights, rows, columns};
+    return noise.segment(c.weights, rows, columns);
   };
-  const auto normed = [&](std::vector<Matrix> segments, Combine combine = Combine::concatenate) {
-    return Linear{segments, combine, noise(kWidth, 1.0f), 1e-5f};
+  const auto norm = [&] {
+    return Norm{noise.floats(kWidth, 1.0f), 1e-5f, noise.floats(c.window ? kWidth : 0, 0.1f)};
   };
 
   const int queries = c.heads * c.head_dim, keys = c.kv_heads * c.head_dim;
   const AttentionShape shape{1, c.heads, c.kv_heads, c.head_dim, c.cache};
-  Program program(device, {shape, 9, noise(c.head_dim / 2, 0.5f), 1.0f}, kTokens);
-  const int hidden = program.embed(matrix(kVocabulary, kWidth));
+  Program program(device, {shape, 9}, kTokens);
+  const int hidden = program.embed(matrix(kVocabulary, kWidth).bands[0], 1.0f, {});
   const int qkv = program.linear(
-      hidden, normed({matrix(queries, kWidth), matrix(keys, kWidth), matrix(keys, kWidth)}));
-  const int attended = program.attend(qkv, 0);
+      hidden, {{matrix(queries, kWidth), matrix(keys, kWidth), matrix(keys, kWidth)}, norm()});
+  const int attended = program.attend(
+      qkv, 0, {{noise.floats(c.head_dim / 2, 0.5f)}, 0.125f, c.window, c.window ? 5.0f : 0.0f});
   program.keep_output_rows({hidden, attended});
-  program.add_linear(hidden, attended, {{matrix(kWidth, queries)}, Combine::add, {}, 0});
+  program.add_linear(hidden, attended, {{matrix(kWidth, queries)}});
   const int inner = program.linear(
-      hidden, normed({matrix(kInner, kWidth), matrix(kInner, kWidth)}, Combine::silu_gate));
-  program.add_linear(hidden, inner, {{matrix(kWidth, kInner)}, Combine::add, {}, 0});
-  const int logits = program.linear(hidden, normed({matrix(kVocabulary, kWidth)}));
+      hidden, {{matrix(kInner, kWidth), matrix(kInner, kWidth)}, norm(), c.activation, true});
+  program.add_linear(hidden, inner, {{matrix(kWidth, kInner)}});
+  const int logits = program.linear(hidden, {{matrix(kVocabulary, kWidth)}, norm()});
 
   std::vector<float> results;
   Sampler sampler(kernels);
@@ -96,17 +148,31 @@ std::vector<float> run(const Kernels& kernels, const Case& c, int threads,
   return results;
 }
 
+std::vector<float> run_layer(const Kernels& kernels, const Format& format,
+                             std::vector<int> chunks) {
+  constexpr int kRows = 128, kColumns = 512, kInputs = 21;
+  Device device(kernels, 2);
+  Noise noise(device);
+  const Linear layer({noise.segment(format, kRows, kColumns)});
+  std::vector<float> input = noise.floats(kInputs * kColumns, 1.0f), output(kInputs * kRows);
+  for (int first = 0; int count : chunks) {
+    layer.run(device, {&input[first * kColumns], kColumns}, {&output[first * kRows], kRows}, count);
+    first += count;
+  }
+  return output;
+}
+
 // Extreme weights against inputs of every shape: the sums that would overflow 16 bits first.
-std::vector<float> run_extremes(const Kernels& kernels, WeightType type) {
+std::vector<float> run_extremes(const Kernels& kernels, const Format& type) {
   constexpr int kRows = 32, kInputs = 600;
   Device device(kernels, 1);
   std::mt19937 generator(3);
   std::vector<uint8_t> codes(kRows * kBlock), packed(matrix_bytes(type, kRows, kBlock));
-  const int highest = 2 * zero_point(bits_of(type)) - 1;
+  const int highest = 2 * zero_point(type.bits) - 1;
   for (int i = 0; i < kRows * kBlock; ++i)
     codes[i] = highest * (i < 2 * kBlock ? i / kBlock : generator() % 2);
-  pack_codes(device, codes.data(), std::vector<uint16_t>(kRows, 0x3c00).data(), type, kRows, kBlock,
-             packed.data());
+  pack_codes(device, {codes.data(), std::vector<uint16_t>(kRows, 0x3c00).data()}, type, kRows,
+             kBlock, packed.data());
   std::vector<float> input(kInputs * kBlock), output(kInputs * kRows);
   for (int token = 0; token < kInputs; ++token) {
     float* row = &input[token * kBlock];
@@ -116,8 +182,8 @@ std::vector<float> run_extremes(const Kernels& kernels, WeightType type) {
     }
     kernels.rotate(row, kBlock);  // The layer's own rotation undoes this one.
   }
-  Linear{{{packed.data(), type, kRows, kBlock}}, Combine::concatenate, {}, 0}.run(
-      device, {input.data(), kBlock}, {output.data(), kRows}, kInputs);
+  Linear({Segment{{{packed.data(), type, kRows, kBlock}}, kRows, kBlock}})
+      .run(device, {input.data(), kBlock}, {output.data(), kRows}, kInputs);
   return output;
 }
 
@@ -131,8 +197,8 @@ int main() {
   for (const std::string& name : instruction_sets()) sets.emplace_back(name, &kernels_for(name));
 #endif
   int failures = 0;
-  const auto expect = [&](bool held, const std::string& set, const char* what, WeightType type) {
-    if (!held) std::printf("FAILED %s: %s at %d bits\n", set.c_str(), what, bits_of(type));
+  const auto expect = [&](bool held, const std::string& set, const char* what, const Format& type) {
+    if (!held) std::printf("FAILED %s: %s at %d bits\n", set.c_str(), what, type.bits);
     failures += !held;
   };
   for (const Case& c : kCases) {
@@ -145,10 +211,19 @@ int main() {
       expect(run(*kernels, c, 2, {kTokens}) == reference, name, "whole", c.weights);
       expect(run(*kernels, c, 3, {33, 200, 9, 1, 2, 3, 4, 5, 1, 1, 11}) == reference, name,
              "chunked", c.weights);
-      if (is_quantised(c.weights)) {
+      if (c.weights.rotated) {
         expect(run_extremes(*kernels, c.weights) == run_extremes(kScalarKernels, c.weights), name,
                "extremes", c.weights);
       }
+    }
+  }
+  for (const Format& format : kOtherFormats) {
+    const std::vector<float> reference = run_layer(kScalarKernels, format, {21});
+    expect(std::isnormal(reference.back()), "scalar", "the reference layer", format);
+    for (const auto& [name, kernels] : sets) {
+      expect(run_layer(*kernels, format, {21}) == reference, name, "a layer", format);
+      expect(run_layer(*kernels, format, {1, 2, 3, 4, 5, 6}) == reference, name,
+             "a layer in chunks", format);
     }
   }
   for (const auto& [name, kernels] : sets) std::printf("checked %s\n", name.c_str());

@@ -2,19 +2,26 @@
 
 import shutil
 
+import numpy as np
+
 from tailrace.checkpoints.locate import locate
+from tailrace.core.options import pages_for
+from tailrace.core.runs import Run
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELLO = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-def save_random(folder, *, dtype="float32", shard="1GB", vocabulary=49152, seed=0, **config):
+def save_random(
+    folder, *, family="llama", dtype="float32", shard="1GB", vocabulary=49152, seed=0, **config
+):
     """Returns the model in f32, with the values that were saved. It has the real tokeniser."""
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(seed)
     shape = {
+        "vocab_size": vocabulary,
         "hidden_size": 64,
         "intermediate_size": 96,
         "num_hidden_layers": 2,
@@ -24,16 +31,36 @@ def save_random(folder, *, dtype="float32", shard="1GB", vocabulary=49152, seed=
         "initializer_range": 0.15,
         "tie_word_embeddings": False,
         "eos_token_id": 2,
-    }
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, **shape | config)).eval()
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if "norm" in name:  # Ones would hide a norm that is left out.
-                weight.uniform_(0.5, 1.5)
+    } | config
+    if family == "gpt2":
+        del shape["num_key_value_heads"], shape["intermediate_size"]
+    elif family == "gemma3":
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
+        shape = {"text_config": shape, "vision_config": sizes | {"num_hidden_layers": 1}}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape)).eval()
+    randomise_vectors(model)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(locate(REAL) / name, folder / name)
-    return LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    return load_oracle(folder)
+
+
+def randomise_vectors(model):
+    """Ones and zeros would hide a norm or a bias that is left out."""
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            weight.data.uniform_(-0.5, 0.5)
+        elif weight.ndim == 1:
+            weight.data.uniform_(0.5, 1.5)
+
+
+def load_oracle(folder):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    # The other implementations of attention leave out Gemma's soft cap.
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(folder, **options).eval()
 
 
 def oracle_logits(model, tokens):
@@ -41,3 +68,13 @@ def oracle_logits(model, tokens):
 
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def our_logits(model, tokens, chunks=None, adapters=()):
+    """Of a `Model` with enough pages, which reads the tokens in chunks of these sizes."""
+    pages, rows, start = list(range(pages_for(len(tokens))))[::-1], [], 0
+    for count in chunks or [len(tokens)]:
+        run = Run(tokens[start : start + count], start, pages, count, adapters)
+        rows.append(model.forward([run]).copy())
+        start += count
+    return np.concatenate(rows)

@@ -1,16 +1,18 @@
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 from tailrace.core.protocol import Committed, Read, Request, Submit
 from tailrace.core.settings import Settings
 from tailrace.scheduler.cost import CostModel
 from tailrace.scheduler.scheduler import Scheduler
+from tailrace.worker.preparation import Prepared
 from tailrace.worker.stepper import Stepper
 from tests.support.simulation import Letters, PagedModel
 
 
 def stepper_with(backend, pages, submit, compiled=None):
     scheduler = Scheduler(pages, 4, CostModel(0.01, 1e-6))
-    stepper = Stepper(scheduler, Letters(), backend, lambda _: compiled)
+    stepper = Stepper(scheduler, Letters(), backend, SimpleNamespace(prepare=lambda _: compiled))
     stepper.handle(submit)
     return stepper
 
@@ -20,8 +22,8 @@ def test_a_read_counts_while_a_replayed_job_s_grammar_compiles(backend):
     compiled, replay = Future(), Submit(1, request, [Committed([1] * 300, (), False)], 0, 0, False)
     stepper = stepper_with(backend, 20, replay, compiled)
     stepper.handle(Read(1, 300))
-    compiled.set_result(None)
-    stepper.collect_grammars()
+    compiled.set_result(Prepared())
+    stepper.collect_prepared()
     plan = stepper.plan()
     stepper.complete(plan, PagedModel(20).forward([entry.run for entry in plan.entries]))
     assert stepper.take_report().statuses[-1].state == "active"

@@ -127,7 +127,7 @@ def _usual_form(name: str, value: Any) -> Any:
     except (ValueError, msgspec.DecodeError, RecursionError):
         raise InvalidRequest("the string does not spell a value of this kind", name) from None
     match name, value:
-        case "stop" | "banned_strings" | "dry_sequence_breakers", str():
+        case "stop" | "banned_strings" | "dry_sequence_breakers" | "lora", str():
             return [value]
         case "stop" | "banned_strings" | "dry_sequence_breakers", list():
             return [each for each in value if each != ""]

@@ -1,5 +1,6 @@
 import enum
 from collections.abc import Sequence
+from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +12,24 @@ _Floats = NDArray[np.float32]
 PAGE_TOKENS: int
 
 def instruction_sets() -> list[str]: ...
-def matrix_bytes(kind: WeightType, rows: int, columns: int, /) -> int: ...
+def matrix_bytes(form: Format, rows: int, columns: int, /) -> int: ...
 
-class WeightType(enum.Enum):
-    f32 = 32
-    bf16 = 16
-    q8 = 8
-    q6 = 6
-    q4 = 4
+class Layout(enum.Enum):
+    f32 = 0
+    f16 = 1
+    bf16 = 2
+    blocks = 3
+    trellis = 4
+
+class Codebook(enum.Enum):
+    mcg = 1
+    mul1 = 2
+
+class Activation(enum.Enum):
+    none = 0
+    silu = 1
+    gelu = 2
+    gelu_tanh = 3
 
 class CacheType(enum.Enum):
     f32 = 32
@@ -27,18 +38,100 @@ class CacheType(enum.Enum):
     q6 = 6
     q4 = 4
 
+class Format:
+    def __init__(
+        self,
+        layout: Layout,
+        bits: int = ...,
+        group: int = ...,
+        subgroup: int = ...,
+        minimums: bool = ...,
+        nibbles: bool = ...,
+        lookup: bool = ...,
+        rotated: bool = ...,
+        codebook: Codebook = ...,
+    ) -> None: ...
+
 class Matrix:
-    def __init__(self, data: _Bytes, kind: WeightType, rows: int, columns: int, /) -> None: ...
+    def __init__(self, data: _Bytes, form: Format, rows: int, columns: int, /) -> None: ...
 
 class Device:
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
-    def quantise(
-        self, values: _Floats, kind: WeightType, codes: _Bytes, scales: _Halves, /
-    ) -> None: ...
+    def quantise(self, values: _Floats, bits: int, codes: _Bytes, scales: _Halves, /) -> None: ...
     def pack_codes(
-        self, codes: _Bytes, scales: _Halves, kind: WeightType, out: _Bytes, /
+        self,
+        form: Format,
+        out: _Bytes,
+        codes: _Bytes,
+        scales: _Halves,
+        minimums: _Halves | None,
+        sub_scales: NDArray[np.integer] | None,
+        sub_minimums: NDArray[np.integer] | None,
+        /,
     ) -> None: ...
-    def pack_floats(self, values: _Floats, kind: WeightType, out: _Bytes, /) -> None: ...
+    def pack_floats(self, form: Format, out: _Bytes, values: _Floats, /) -> None: ...
+    def pack_trellis(self, form: Format, out: _Bytes, tiles: NDArray[np.uint32], /) -> None: ...
+
+class Norm:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(self, weight: _Floats, epsilon: float, bias: _Floats | None, /) -> None: ...
+
+class Segment:
+    def __init__(
+        self,
+        bands: Sequence[Matrix],
+        rows: int,
+        columns: int,
+        number: int,
+        bias: _Floats | None,
+        order: NDArray[np.int32] | None,
+        input_factors: _Floats | None,
+        output_factors: _Floats | None,
+        /,
+    ) -> None: ...
+
+class Linear:
+    def __init__(
+        self,
+        segments: Sequence[Segment],
+        norm: Norm,
+        activation: Activation,
+        gated: bool,
+        softcap: float,
+        /,
+    ) -> None: ...
+
+class Mixture:
+    def __init__(
+        self,
+        norm: Norm,
+        router: Linear,
+        experts: Sequence[tuple[Linear, Linear]],
+        chosen: int,
+        renormalise: bool,
+        /,
+    ) -> None: ...
+
+class Rotary:
+    def __init__(self, frequencies: Sequence[float], amplitude: float, /) -> None: ...
+
+class AttentionLayer:
+    def __init__(
+        self,
+        rotary: Rotary,
+        scale: float,
+        window: int,
+        softcap: float,
+        query_norm: Norm,
+        key_norm: Norm,
+        causal: bool,
+        /,
+    ) -> None: ...
+
+class Adapter:
+    def add(self, segment: int, first: _Floats, second: _Floats, /) -> None: ...
 
 class AttentionShape:
     def __init__(
@@ -49,31 +142,22 @@ class AttentionShape:
 
 class Program:
     def __init__(
-        self,
-        device: Device,
-        shape: AttentionShape,
-        pages: int,
-        frequencies: Sequence[float],
-        amplitude: float,
-        max_tokens: int,
-        /,
+        self, device: Device, shape: AttentionShape, pages: int, max_tokens: int, /
     ) -> None: ...
-    def embed(self, table: Matrix, /) -> int: ...
-    def linear(
-        self,
-        value: int,
-        segments: Sequence[Matrix],
-        norm_weight: Sequence[float],
-        norm_epsilon: float,
-        gated: bool,
-        /,
-    ) -> int: ...
-    def add_linear(self, target: int, value: int, segments: Sequence[Matrix], /) -> None: ...
-    def attend(self, qkv: int, layer: int, /) -> int: ...
+    def embed(self, table: Matrix, scale: float, positions: Matrix | None, /) -> int: ...
+    def linear(self, value: int, layer: Linear, /) -> int: ...
+    def add_linear(self, target: int, value: int, layer: Linear, /) -> None: ...
+    def add_mixture(self, target: int, mixture: Mixture, /) -> None: ...
+    def normalise(self, value: int, norm: Norm, /) -> None: ...
+    def add_normalised(self, target: int, value: int, norm: Norm, /) -> None: ...
+    def attend(self, qkv: int, layer: int, description: AttentionLayer, /) -> int: ...
     def keep_output_rows(self, values: Sequence[int], /) -> None: ...
     def release(self, value: int, /) -> None: ...
     def begin(
-        self, tokens: Sequence[int], runs: Sequence[tuple[int, int, int, Sequence[int]]], /
+        self,
+        tokens: Sequence[int],
+        runs: Sequence[tuple[int, int, int, Sequence[int], Sequence[tuple[object, float]]]],
+        /,
     ) -> None: ...
     def advance(self, seconds: float, /) -> bool: ...
     @property

@@ -1,24 +1,24 @@
 """The C++ kernels."""
 
 import os
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.backends import _native
-from tailrace.backends._native import AttentionShape, CacheType, Matrix, Program, WeightType
+from tailrace.backends.interface import CacheShape, Load
 from tailrace.backends.machine import usable_cores
+from tailrace.backends.native_program import NativeProgram, attention_shape
+from tailrace.backends.weight_cache import cached
 from tailrace.core.errors import StartupError
-from tailrace.core.options import WeightFormat
+from tailrace.core.weights import BLOCK, Blocks, Codes, Floats, Layout, Piece, Plain, Weight
 
-__all__ = ["AttentionShape", "Backend", "CacheType", "Floats", "Matrix", "Program"]
-
-Floats = NDArray[np.float32]
-Bytes = NDArray[np.uint8]
+__all__ = ["Backend", "Floats"]
 
 # Names the bytes that `pack` writes. Change it with csrc/layout.h or the search for scales.
-LAYOUT_VERSION = 1
-STRIP_ROWS = 32
+_LAYOUT_VERSION = 2
+_ALIGNMENT = 64
 
 
 def choose_instruction_set() -> str:
@@ -31,38 +31,96 @@ def choose_instruction_set() -> str:
     return chosen
 
 
-def packed_bytes(kind: WeightFormat, rows: int, columns: int) -> int:
-    return _native.matrix_bytes(WeightType[kind], rows, columns)
+def _format(layout: Layout) -> _native.Format:
+    if isinstance(layout, Plain):
+        return _native.Format(_native.Layout[layout.dtype])
+    if isinstance(layout, Blocks):
+        fields = {name: getattr(layout, name) for name in layout.__struct_fields__}
+        return _native.Format(_native.Layout.blocks, **fields)
+    codebook = _native.Codebook[layout.codebook]
+    return _native.Format(_native.Layout.trellis, layout.half_bits, codebook=codebook)
 
 
-def matrix(packed: Bytes, kind: WeightFormat, rows: int, columns: int) -> Matrix:
-    return Matrix(packed, WeightType[kind], rows, columns)
+def _band_bytes(weight: Weight) -> list[int]:
+    rows = weight.stored_rows
+    return [_native.matrix_bytes(_format(band.layout), rows, band.columns) for band in weight.bands]
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def _bits(halves: NDArray[np.float16]) -> NDArray[np.uint16]:
+    return np.ascontiguousarray(halves).view(np.uint16)
 
 
 class Backend:
     def __init__(self, threads: int = 0, instruction_set: str = "") -> None:
         self.threads = threads or usable_cores()
         self.instruction_set = instruction_set or choose_instruction_set()
-        self.device = _native.Device(self.instruction_set, self.threads)
+        self._device = _native.Device(self.instruction_set, self.threads)
         self.sampler = _native.Sampler(self.instruction_set)
 
-    def quantise(self, values: Floats, kind: WeightFormat) -> tuple[Bytes, NDArray[np.float16]]:
-        """A code for each value, and a scale for every 32."""
+    def weight_bytes(self, weights: Mapping[str, Weight]) -> int:
+        return sum(_aligned(size) for weight in weights.values() for size in _band_bytes(weight))
+
+    def page_bytes(self, cache: CacheShape) -> int:
+        return attention_shape(cache).page_bytes
+
+    def load(self, load: Load) -> NativeProgram:
+        layouts = [
+            (name, weight.stored_rows, [band[:2] for band in weight.bands])
+            for name, weight in load.weights.items()
+        ]
+        place, state = load.identity
+        memory = cached(
+            (place, ascii((_LAYOUT_VERSION, state, layouts))),
+            self.weight_bytes(load.weights),
+            lambda: self._packed(load),
+            load.warn,
+        )
+        bands: dict[str, list[_native.Matrix]] = {name: [] for name in load.weights}
+        offset = 0
+        for name, weight in load.weights.items():
+            for band, size in zip(weight.bands, _band_bytes(weight), strict=True):
+                data = np.frombuffer(memory, np.uint8, size, offset)
+                shape = weight.stored_rows, band.columns
+                bands[name].append(_native.Matrix(data, _format(band.layout), *shape))
+                offset += _aligned(size)
+        return NativeProgram(self._device, load, bands)
+
+    def quantise(self, values: Floats, bits: int) -> Codes:
+        """Into our own layout, `Blocks(bits, rotated=True)`."""
         rows, columns = values.shape
         codes = np.empty((rows, columns), np.uint8)
-        scales = np.empty((rows, columns // 32), np.float16)
-        self.device.quantise(values, WeightType[kind], codes, scales.view(np.uint16))
-        return codes, scales
+        scales = np.empty((rows, columns // BLOCK), np.float16)
+        self._device.quantise(values, bits, codes, scales.view(np.uint16))
+        return Codes(codes, scales)
 
-    def pack_codes(self, codes: Bytes, scales: NDArray[np.float16], kind: WeightFormat) -> Bytes:
-        packed = np.empty(packed_bytes(kind, *codes.shape), np.uint8)
-        self.device.pack_codes(codes, scales.view(np.uint16), WeightType[kind], packed)
-        return packed
+    def encoded(self, piece: Piece, layout: Blocks) -> Codes:
+        return piece if isinstance(piece, Codes) else self.quantise(piece, layout.bits)
 
-    def pack(self, values: Floats, kind: WeightFormat) -> Bytes:
-        """Pieces of a matrix may be packed apart and joined, if cut at multiples of STRIP_ROWS."""
-        if kind.startswith("q"):
-            return self.pack_codes(*self.quantise(values, kind), kind)
-        packed = np.empty(packed_bytes(kind, *values.shape), np.uint8)
-        self.device.pack_floats(values, WeightType[kind], packed)
-        return packed
+    def _packed(self, load: Load) -> Iterator[bytes | memoryview]:
+        for weight in load.weights.values():
+            for band, size in zip(weight.bands, _band_bytes(weight), strict=True):
+                for start, stop in weight.pieces():
+                    form = _format(band.layout)
+                    out = np.empty(_native.matrix_bytes(form, stop - start, band.columns), np.uint8)
+                    self._pack(band.read(start, stop), band.layout, form, out)
+                    yield out.data
+                    load.progress()
+                yield bytes(-size % _ALIGNMENT)
+
+    def _pack(
+        self, piece: Piece, layout: Layout, form: _native.Format, out: NDArray[np.uint8]
+    ) -> None:
+        if isinstance(layout, Blocks):
+            codes, scales, minimums, *sub_factors = self.encoded(piece, layout)
+            halves = None if minimums is None else _bits(minimums)
+            self._device.pack_codes(form, out, codes, _bits(scales), halves, *sub_factors)
+            return
+        assert not isinstance(piece, Codes)
+        if isinstance(layout, Plain):
+            self._device.pack_floats(form, out, np.ascontiguousarray(piece, np.float32))
+        else:
+            self._device.pack_trellis(form, out, piece)

@@ -1,20 +1,19 @@
 """The format that `tailrace convert` writes. docs/models.md defines it; it never changes."""
 
 import json
-import math
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 from msgspec import Struct
-from numpy.typing import NDArray
 
 from tailrace.checkpoints.files import read_json, shaped
+from tailrace.checkpoints.safetensors import damaged
+from tailrace.checkpoints.tensors import Tensors, fields, read
 from tailrace.core.errors import StartupError
+from tailrace.core.weights import BLOCK, Band, Blocks, Codes, Weight
 
 MANIFEST = "tailrace.json"
 FORMAT_VERSION = 1
-BLOCK = 32
 
 Quantised = Literal["q8", "q6", "q4"]
 
@@ -47,18 +46,19 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     (folder / MANIFEST).write_text(json.dumps(values, indent=1) + "\n")
 
 
-def bits_of(weights: str) -> int:
-    return int(weights.removeprefix("q"))
+def layout_of(weights: str) -> Blocks:
+    return Blocks(int(weights.removeprefix("q")), rotated=True)
 
 
-def regroup_bits(values: NDArray[np.uint8], bits: int, new_bits: int) -> NDArray[np.uint8]:
-    """Reads each row as a little-endian stream of `bits`-bit fields, and cuts it anew."""
-    if bits == new_bits:
-        return values
-    span = math.lcm(bits, new_bits)
-    groups = values.reshape(len(values), -1, span // bits)
-    words = np.zeros(groups.shape[:2], np.uint32)
-    for i in range(span // bits):
-        words |= groups[..., i].astype(np.uint32) << (i * bits)
-    fields = [(words >> shift) & ((1 << new_bits) - 1) for shift in range(0, span, new_bits)]
-    return np.stack([field.astype(np.uint8) for field in fields], axis=-1).reshape(len(values), -1)
+def matrix(manifest: Manifest, tensors: Tensors, name: str, rows: int, columns: int) -> Weight:
+    layout = layout_of(manifest.tensors.get(f"{name}.weight", manifest.weights))
+    codes = tensors.get(f"{name}.weight.codes", (rows, columns * layout.bits // 8), ("U8",))
+    scales = tensors.get(f"{name}.weight.scales", (rows, columns // BLOCK), ("F16",))
+    if columns % BLOCK:
+        raise damaged(codes.path, f"the rows of {name} are not whole blocks")
+
+    def piece(start: int, stop: int) -> Codes:
+        wanted = slice(start, stop)
+        return Codes(fields(read(codes, wanted), layout.bits), read(scales, wanted))
+
+    return Weight(rows, columns, (Band(layout, columns, piece),))

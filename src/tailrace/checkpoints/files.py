@@ -1,6 +1,7 @@
 """Reads a model's small files, as any editor may have saved them."""
 
 import codecs
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +12,13 @@ from tailrace.core.errors import StartupError
 Shape = TypeVar("Shape")
 
 REPAIR = "Restore the file or download the model again."
+_SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.\w+$)")
+
+
+def parts_of(name: str) -> list[str]:
+    """The names of all the parts of a split file, from any one of them."""
+    count = int(found[1]) if (found := _SPLIT.search(name)) else 0
+    return [_SPLIT.sub(f"-{i + 1:05}-of-{count:05}", name) for i in range(count)] or [name]
 
 
 def read_text(path: Path) -> str:
@@ -24,18 +32,18 @@ def read_text(path: Path) -> str:
         raise StartupError(f"{path} cannot be read ({error}). {REPAIR}") from None
 
 
-def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    """A key whose value is null counts as absent."""
+def read_json(path: Path, *, optional: bool = False, keep_null: bool = False) -> dict[str, Any]:
+    """A key whose value is null counts as absent, unless kept."""
     if optional and not path.exists():
         return {}
     try:
         values = msgspec.json.decode(read_text(path), type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError) as error:
         raise StartupError(f"{path} is not a JSON object ({error}). {REPAIR}") from None
-    return {key: value for key, value in values.items() if value is not None}
+    return {key: value for key, value in values.items() if keep_null or value is not None}
 
 
-def shaped(values: object, shape: type[Shape], path: Path) -> Shape:
+def shaped(values: object, shape: type[Shape], path: Path | str) -> Shape:
     """Checks what was read from `path`. Numbers may be quoted."""
     try:
         return msgspec.convert(values, shape, strict=False)

@@ -1,10 +1,12 @@
-"""From what the user typed to a folder on this machine."""
+"""From what the user typed to a folder or a GGUF file on this machine."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from tailrace.checkpoints.files import read_json, shaped
-from tailrace.checkpoints.spec import read_spec
+from tailrace.checkpoints.architectures import read_spec
+from tailrace.checkpoints.files import parts_of, read_json, shaped
+from tailrace.checkpoints.gguf.header import is_gguf
 from tailrace.core.errors import StartupError
 
 INDEX = "model.safetensors.index.json"
@@ -15,47 +17,113 @@ SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+]
+_OTHER_SMALL_FILES = [
+    INDEX,
+    "quantize_config.json",
+    "quant_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "1_Pooling/config.json",
 ]
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path, offered: Iterable[str] | None = None) -> list[Path]:
     """The files that should hold the weights, whether or not they exist."""
-    if not (folder / INDEX).exists():
-        single = folder / "model.safetensors"
-        found = sorted(folder.glob("*.safetensors"))
-        return found if found and single not in found else [single]
-    shards = shaped(read_json(folder / INDEX).get("weight_map"), dict[str, str], folder / INDEX)
-    return [folder / name for name in sorted({Path(name).name for name in shards.values()})]
+    names = (path.name for path in folder.iterdir()) if offered is None else offered
+    found = sorted(name for name in names if re.fullmatch(r"[^./][^/]*\.safetensors", name))
+    # Beside EXL2's files there is often the index of the model that they were made from.
+    own = [name for name in found if re.fullmatch(r"output(-\d+-of-\d+)?\.safetensors", name)]
+    if (folder / INDEX).exists() and not own:
+        index = shaped(read_json(folder / INDEX).get("weight_map"), dict[str, str], folder / INDEX)
+        return [folder / name for name in sorted({Path(name).name for name in index.values()})]
+    if own or not found or "model.safetensors" in found:
+        found = own or ["model.safetensors"]
+    return [folder / name for name in sorted({part for name in found for part in parts_of(name)})]
 
 
 def locate(model: str) -> Path:
-    """Returns a folder as it is, and downloads a Hugging Face name unless it is cached."""
-    path = Path(model).expanduser()
+    """Returns what is on this machine as it is, and downloads a Hugging Face name if need be."""
+    path = Path(model).expanduser().absolute()
     if model and path.is_dir():
-        return path.absolute()
+        names = [each.name for each in path.iterdir()]
+        if any(map(_is_model_gguf, names)) and not any(path.glob("*.safetensors")):
+            return path / _choose_gguf(names, model, "")[0]
+        return path
     if path.is_file():
-        raise StartupError(f"{model} is a file. Give the folder with config.json and safetensors.")
-    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model):
-        raise StartupError(f"There is no folder {model!r}. Give a model's folder, or owner/name.")
-    return _from_hub(model)
-
-
-def _from_hub(name: str) -> Path:
-    from huggingface_hub import try_to_load_from_cache
-
+        if not is_gguf(path):
+            raise StartupError(
+                f"{model} is not a GGUF file. Give one, or a folder with config.json and "
+                "safetensors. Pickles are never read."
+            )
+        return path.with_name(parts_of(path.name)[0])
+    found = re.fullmatch(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::([\w.-]+))?", model)
+    if not found or is_gguf(Path(found[1])):
+        raise StartupError(
+            f"There is no folder or file {model!r}. Give a model's folder, a GGUF file, "
+            "owner/name or owner/name:Q4_K_M."
+        )
     try:
-        if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
-            folder = Path(config).parent
-            if all(path.exists() for path in [folder / "tokenizer.json", *weight_files(folder)]):
-                return folder
-        return _download(name)
+        return _gguf_from_hub(found[1], found[2]) if found[2] else _folder_from_hub(found[1])
     except StartupError:
         raise
     except Exception as error:  # The hub's client raises errors of several libraries.
-        raise StartupError(_explain(name, error)) from error
+        raise StartupError(_explain(found[1], error)) from error
 
 
-def _download(name: str) -> Path:
+def name_of(model: str) -> str:
+    path = Path(model)
+    return (path.resolve() if path.is_dir() else path).name if path.exists() else model
+
+
+def _is_model_gguf(name: str) -> bool:
+    return is_gguf(Path(name)) and "mmproj" not in name.lower() and not name.startswith(".")
+
+
+def _choose_gguf(names: Iterable[str], where: str, tag: str) -> list[str]:
+    """The files of the one model whose name ends in `tag`."""
+    models = sorted({parts_of(name)[0] for name in names if _is_model_gguf(name)})
+    ending = rf"(^|[-_./]){re.escape(tag.removesuffix('.gguf'))}(-\d+-of-\d+)?\.gguf$"
+    chosen = [name for name in models if not tag or re.search(ending, name, re.IGNORECASE)]
+    if len(chosen) != 1:
+        raise StartupError(
+            f"{where} has {len(chosen)} GGUF models{f' of the type {tag}' if tag else ''}. Name "
+            f"one of these: {', '.join((chosen or models)[:40]) or 'it has none'}."
+        )
+    return parts_of(chosen[0])
+
+
+def _cached(name: str) -> Path | None:
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE) / "--".join(["models", *name.split("/")])
+    if not (repository / "refs" / "main").is_file():
+        return None
+    return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+
+
+def _gguf_from_hub(name: str, tag: str) -> Path:
+    if folder := _cached(name):
+        held = [str(path.relative_to(folder)) for path in folder.rglob("*")]
+        try:
+            parts = [folder / part for part in _choose_gguf(held, name, tag)]
+        except StartupError:
+            parts = []
+        if parts and all(part.exists() for part in parts):
+            return parts[0]
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    first, *_ = (hf_hub_download(name, f) for f in _choose_gguf(list_repo_files(name), name, tag))
+    return Path(first)
+
+
+def _folder_from_hub(name: str) -> Path:
+    folder = _cached(name)
+    if folder and (folder / "config.json").exists():
+        needed = [folder / "tokenizer.json", *weight_files(folder)]
+        if all(path.exists() for path in needed):
+            return folder
     # File by file: the bars of `snapshot_download` leave the cursor among them.
     from huggingface_hub import hf_hub_download, list_repo_files
 
@@ -68,8 +136,8 @@ def _download(name: str) -> Path:
             if file in offered:
                 hf_hub_download(name, file)
 
-    fetch([*SMALL_FILES, INDEX])
-    fetch([path.name for path in weight_files(folder)])
+    fetch(SMALL_FILES + _OTHER_SMALL_FILES)
+    fetch([path.name for path in weight_files(folder, offered)])
     return folder
 
 
@@ -85,7 +153,8 @@ def _explain(name: str, error: BaseException) -> str:
     if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
         return (
             f"{name} is neither a folder nor a Hugging Face model with a config.json that you may "
-            "read. Check the spelling; for a private model, set HF_TOKEN."
+            f"read. Check the spelling; for GGUF, add a type, as in {name}:Q4_K_M; for a private "
+            "model, set HF_TOKEN."
         )
     detail = str(error).strip().partition("\n")[0]
     return f"{name} could not be downloaded ({detail}). Check the connection and the disk space."

@@ -1,26 +1,29 @@
-"""A model's architecture, as a value read from config.json."""
+"""A model's architecture, as a value. Tensors go by Llama's names, whatever a file calls them."""
 
-from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, field
-
-from tailrace.checkpoints.files import read_json, shaped
-from tailrace.core.errors import StartupError
+from msgspec import Meta, Struct
 
 Size = Annotated[int, Meta(gt=0, lt=1 << 22)]
 Positive = Annotated[float, Meta(gt=0, lt=1e30)]
+Activation = Literal["silu", "gelu", "gelu_tanh"]
 
-EMBEDDING = "model.embed_tokens.weight"
-FINAL_NORM = "model.norm.weight"
+EMBEDDING = "model.embed_tokens"
+POSITIONS = "model.embed_positions"
+FINAL_NORM = "model.norm"
+OUTPUT = "lm_head"
+ROUTER = "mlp.gate"
+QKV = ("q_proj", "k_proj", "v_proj")
+MLP = ("gate_proj", "up_proj", "down_proj")
 
 
 class Rope(Struct, frozen=True, kw_only=True):
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
     rope_theta: Annotated[float, Meta(gt=1, lt=1e30)] = 10000.0
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
     factor: Positive = 1.0
-    original_max_position_embeddings: int
+    original_max_position_embeddings: Annotated[int, Meta(gt=1)]
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
     attention_factor: Positive | None = None
@@ -29,118 +32,109 @@ class Rope(Struct, frozen=True, kw_only=True):
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     truncate: bool = True
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
+    slowdown: Positive = 1.0  # The user's, on top of the rest.
+
+    def pairs(self, head_dim: int) -> int:
+        return int(head_dim * self.partial_rotary_factor) // 2
+
+
+class Layer(Struct, frozen=True):
+    rope: Rope | None
+    window: int = 0  # 0 is all positions.
+    routed: bool = False  # Its MLP is a mixture of experts.
+
+
+class Experts(Struct, frozen=True):
+    count: int = 0
+    chosen: int = 0  # For each token.
+    width: int = 0
+    renormalise: bool = True
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
-    vocabulary: Size = field(name="vocab_size")
-    width: Size = field(name="hidden_size")
-    mlp_width: Size = field(name="intermediate_size")
-    layers: Annotated[int, Meta(gt=0, le=1024)] = field(name="num_hidden_layers")
-    heads: Size = field(name="num_attention_heads")
-    kv_heads: Size = field(name="num_key_value_heads")
-    head_dim: Size
-    context: Annotated[int, Meta(gt=1, le=1 << 24)] = field(name="max_position_embeddings")
-    norm_epsilon: Positive = field(name="rms_norm_eps", default=1e-6)
-    tied: bool = field(name="tie_word_embeddings", default=False)
-    rope: Rope
+    family: str
+    vocabulary: int
+    width: int
+    mlp_width: int
+    layers: tuple[Layer, ...]
+    heads: int
+    kv_heads: int
+    head_dim: int
+    context: int
+    norm_epsilon: float
+    tied: bool
+    activation: Activation
+    attention_scale: float
+    gated: bool = True
+    biased: tuple[str, ...] = ()  # The projections that have a bias.
+    experts: Experts = Experts()
+    layer_norm: bool = False  # Instead of RMS norm.
+    norm_offset: float = 0.0  # Added to each norm's stored weight.
+    # Norms come before each half of a layer, before and after it, or after its residual.
+    norms: Literal["before", "around", "after"] = "before"
+    head_norms: bool = False
+    learnt_positions: bool = False
+    embedding_scale: float = 1.0
+    attention_softcap: float = 0.0
+    logit_softcap: float = 0.0
+    encoder: bool = False  # It attends both ways, and gives states instead of logits.
 
     @property
     def output_name(self) -> str:
-        return EMBEDDING if self.tied else "lm_head.weight"
+        return EMBEDDING if self.tied else OUTPUT
 
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor that the forward pass reads, in the order that it reads them."""
+    def matrix_shapes(self) -> dict[str, tuple[int, int]]:
+        """Rows and columns of every matrix, in the order that the forward pass reads them."""
+        shapes = {EMBEDDING: (self.vocabulary, self.width)}
+        if self.learnt_positions:
+            shapes[POSITIONS] = (self.context, self.width)
+        for index, layer in enumerate(self.layers):
+            shapes |= {layer_name(index, part): shape for part, shape in self._matrices(layer)}
+        return shapes | {self.output_name: shapes[EMBEDDING]}
+
+    def vector_sizes(self) -> dict[str, int]:
+        """Of every norm's weight and every bias, by their whole names."""
+        norms = {"input_layernorm": self.width, "post_attention_layernorm": self.width}
+        if self.norms == "around":
+            norms |= {f"{when}_feedforward_layernorm": self.width for when in ("pre", "post")}
+        if self.head_norms:
+            norms |= {f"self_attn.{part}_norm": self.head_dim for part in "qk"}
+        every = {
+            layer_name(i, part): norms[part] for i in range(len(self.layers)) for part in norms
+        }
+        kinds = ("weight", "bias") if self.layer_norm else ("weight",)
+        sizes = {
+            f"{name}.{kind}": size
+            for name, size in (every | {FINAL_NORM: self.width}).items()
+            for kind in kinds
+        }
+        return sizes | {
+            f"{name}.bias": rows
+            for name, (rows, _) in self.matrix_shapes().items()
+            if name.endswith(self.biased)
+        }
+
+    def _matrices(self, layer: Layer) -> Iterator[tuple[str, tuple[int, int]]]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        layer = {
-            "input_layernorm": (self.width,),
-            "self_attn.q_proj": (queries, self.width),
-            "self_attn.k_proj": (keys, self.width),
-            "self_attn.v_proj": (keys, self.width),
-            "self_attn.o_proj": (self.width, queries),
-            "post_attention_layernorm": (self.width,),
-            "mlp.gate_proj": (self.mlp_width, self.width),
-            "mlp.up_proj": (self.mlp_width, self.width),
-            "mlp.down_proj": (self.width, self.mlp_width),
-        }
-        table = (self.vocabulary, self.width)
-        return {
-            EMBEDDING: table,
-            **{layer_name(i, part): layer[part] for i in range(self.layers) for part in layer},
-            FINAL_NORM: (self.width,),
-            self.output_name: table,
-        }
+        for part, rows in zip(QKV, (queries, keys, keys), strict=True):
+            yield f"self_attn.{part}", (rows, self.width)
+        yield "self_attn.o_proj", (self.width, queries)
+        mlps, inner = ["mlp"], self.mlp_width
+        if layer.routed:
+            yield ROUTER, (self.experts.count, self.width)
+            mlps, inner = [expert_name(i) for i in range(self.experts.count)], self.experts.width
+        for mlp in mlps:
+            if self.gated:
+                yield f"{mlp}.gate_proj", (inner, self.width)
+            yield f"{mlp}.up_proj", (inner, self.width)
+            yield f"{mlp}.down_proj", (self.width, inner)
 
 
 def layer_name(layer: int, part: str) -> str:
-    return f"model.layers.{layer}.{part}.weight"
+    return f"model.layers.{layer}.{part}"
 
 
-def _tidied(config: dict[str, Any]) -> dict[str, Any]:
-    """With names in lower case, and without blank values."""
-    tidy = {k: v.strip().lower() if isinstance(v, str) else v for k, v in config.items()}
-    return {key: value for key, value in tidy.items() if value not in ("", None)}
-
-
-class _Heads(Struct):
-    hidden_size: Size
-    num_attention_heads: Size
-    rope_scaling: dict[str, Any] = {}
-    rope_parameters: dict[str, Any] = {}
-    max_position_embeddings: int = 2048
-
-
-def _llama(config: dict[str, Any], path: Path) -> ModelSpec:
-    plain = {
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "mlp_bias": False,
-        "rope_interleaved": False,
-        "partial_rotary_factor": 1,
-    }
-    basics = shaped(config, _Heads, path)
-    rope = _tidied(basics.rope_scaling or basics.rope_parameters)
-    for key, usual in plain.items():
-        if (value := rope.get(key, config.get(key, usual))) != usual:
-            raise _unsupported(path, f"{key} = {value!r}")
-    rope = {
-        "rope_type": rope.get("type", "default"),
-        "rope_theta": config.get("rope_theta", 10000.0),
-        "original_max_position_embeddings": basics.max_position_embeddings,
-        **rope,
-    }
-    if rope["rope_type"] not in ("default", "linear", "llama3", "yarn"):
-        raise _unsupported(path, f"RoPE scaling of type {rope['rope_type']!r}")
-    derived = {
-        "num_key_value_heads": basics.num_attention_heads,
-        "head_dim": basics.hidden_size // basics.num_attention_heads,
-        "max_position_embeddings": basics.max_position_embeddings,
-    }
-    return shaped({**derived, **config, "rope": rope}, ModelSpec, path)
-
-
-ARCHITECTURES: dict[str, Callable[[dict[str, Any], Path], ModelSpec]] = {"llama": _llama}
-
-
-def _unsupported(path: Path, what: str) -> StartupError:
-    return StartupError(
-        f"{path} asks for {what}, which is not supported. Choose an unquantised Llama-architecture "
-        "model, such as HuggingFaceTB/SmolLM2-360M-Instruct."
-    )
-
-
-def read_spec(folder: Path) -> ModelSpec:
-    path = folder / "config.json"
-    config = _tidied(read_json(path))
-    architecture = str(config.get("model_type", ""))
-    if architecture not in ARCHITECTURES:
-        raise _unsupported(path, f"the architecture {architecture!r}")
-    if "quantization_config" in config:
-        raise _unsupported(path, "quantised weights (quantization_config)")
-    spec = ARCHITECTURES[architecture](config, path)
-    if spec.heads % spec.kv_heads or spec.head_dim % 16 or spec.head_dim > 256:
-        raise _unsupported(
-            path, f"{spec.heads} heads of {spec.head_dim} on {spec.kv_heads} KV heads"
-        )
-    if spec.width % 16:
-        raise _unsupported(path, f"a hidden size of {spec.width}, which 16 does not divide")
-    return spec
+def expert_name(expert: int) -> str:
+    return f"mlp.experts.{expert}"

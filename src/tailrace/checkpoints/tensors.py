@@ -1,91 +1,83 @@
-"""Reads safetensors a few rows at a time, so that no whole copy of a model is ever in memory."""
+"""Reads tensors a piece at a time, so that no whole copy of a model is ever in memory."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from types import EllipsisType
+from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tailrace.checkpoints.files import REPAIR, shaped
-from tailrace.checkpoints.locate import weight_files
+from tailrace.checkpoints.files import REPAIR
+from tailrace.checkpoints.safetensors import FLOATS, Tensor
 from tailrace.core.errors import StartupError
 
-_MAX_HEADER_BYTES = 100 << 20
 # numpy has no bf16, which is why the safetensors library cannot do this reading.
-_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "U8": "u1"}
-
-Count = Annotated[int, msgspec.Meta(ge=0)]
-
-
-class _Entry(msgspec.Struct):
-    dtype: str
-    shape: tuple[Count, ...]
-    data_offsets: tuple[Count, Count]
+_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "U8": "u1", "I16": "<u2", "I32": "<u4"}
+ANY = -1
 
 
-class Tensor(msgspec.Struct, frozen=True):
-    name: str
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
+def read(tensor: Tensor, part: slice | tuple[slice, ...] | EllipsisType = ...) -> NDArray[Any]:
+    """As stored, except that bf16 is widened and integers are unsigned."""
+    shape = tensor.shape or (1,)
+    if not math.prod(shape):
+        return np.empty(shape, _DTYPES[tensor.dtype])[part]
+    values = np.array(
+        np.memmap(tensor.path, _DTYPES[tensor.dtype], "r", tensor.offset, shape)[part]
+    )
+    if tensor.dtype == "BF16":
+        values = (values.astype(np.uint32) << 16).view(np.float32)
+    return finite(values, tensor) if tensor.dtype in FLOATS else values
 
-    def rows(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """As stored, except that bf16 is widened."""
-        count = len(range(self.shape[0])[start:stop])
-        dtype, width = np.dtype(_DTYPES[self.dtype]), math.prod(self.shape[1:])
-        offset = self.offset + start * width * dtype.itemsize
-        values = np.fromfile(self.path, dtype, count * width, offset=offset)
-        if self.dtype == "BF16":
-            values = (values.astype(np.uint32) << 16).view(np.float32)
-        if self.dtype != "U8" and not np.isfinite(values).all():
-            raise StartupError(f"{self.name} in {self.path} holds NaN or infinity. {REPAIR}")
-        return values.reshape(count, *self.shape[1:])
+
+def finite(values: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
+    if not np.isfinite(values).all():
+        raise StartupError(f"{tensor.name} in {tensor.path} holds NaN or infinity. {REPAIR}")
+    return values
+
+
+def regroup_bits(values: NDArray[np.uint8], bits: int, new_bits: int) -> NDArray[np.uint8]:
+    """Reads each row as a little-endian stream of `bits`-bit fields, and cuts it anew."""
+    if bits == new_bits:
+        return values
+    span = math.lcm(bits, new_bits)
+    groups = values.reshape(len(values), -1, span // bits)
+    words = np.zeros(groups.shape[:2], np.min_scalar_type((1 << span) - 1))
+    for i in range(span // bits):
+        words |= groups[..., i].astype(words.dtype) << (i * bits)
+    fields = [(words >> shift) & ((1 << new_bits) - 1) for shift in range(0, span, new_bits)]
+    return np.stack([field.astype(np.uint8) for field in fields], axis=-1).reshape(len(values), -1)
+
+
+def fields(words: NDArray[Any], bits: int) -> NDArray[Any]:
+    """The `bits`-bit fields of each row of words, lowest first."""
+    return regroup_bits(np.ascontiguousarray(words).view(np.uint8), 8, bits)
 
 
 class Tensors:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.files = weight_files(folder)
-        self._tensors = {t.name: t for path in self.files for t in _read_header(path)}
+    def __init__(self, location: Path, tensors: Iterable[Tensor]) -> None:
+        self.location = location
+        self.by_name = {tensor.name: tensor for tensor in tensors}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self.by_name
 
     def get(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> Tensor:
-        if (tensor := self._tensors.get(name)) is None:
-            raise StartupError(f"The weights in {self.folder} lack {name}. {REPAIR}")
-        if tensor.shape != shape or tensor.dtype not in dtypes:
+        """A size in `shape` may be ANY."""
+        if (tensor := self.by_name.get(name)) is None:
+            raise self.lacking(name)
+        fits = len(tensor.shape) == len(shape) and all(
+            wanted in (size, ANY) for size, wanted in zip(tensor.shape, shape, strict=True)
+        )
+        if not fits or tensor.dtype not in dtypes:
+            sizes = ", ".join("any" if size == ANY else str(size) for size in shape)
             raise StartupError(
-                f"{name} in {tensor.path} is {tensor.dtype} {list(tensor.shape)}, but config.json "
-                f"calls for {' or '.join(dtypes)} {list(shape)}. Check that the files are of one "
-                "model."
+                f"{name} in {tensor.path} is {tensor.dtype} {list(tensor.shape)}, but the model's "
+                f"config calls for {' or '.join(dtypes)} [{sizes}]. Check that the files are of "
+                "one model, in a format that docs/models.md lists."
             )
         return tensor
 
-
-def _read_header(path: Path) -> list[Tensor]:
-    if not path.exists():
-        raise StartupError(f"{path} is missing, and only safetensors weights are read. {REPAIR}")
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        try:
-            if length > min(size, _MAX_HEADER_BYTES):
-                raise ValueError
-            header = msgspec.json.decode(file.read(length), type=dict[str, Any])
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            raise StartupError(f"{path} is truncated, or is not safetensors. {REPAIR}") from None
-    header.pop("__metadata__", None)
-    tensors = []
-    for name, entry in shaped(header, dict[str, _Entry], path).items():
-        start, end = (8 + length + offset for offset in entry.data_offsets)
-        if end > size:
-            raise StartupError(f"{path} is truncated: {name} ends past its {size} bytes. {REPAIR}")
-        dtype = _DTYPES.get(entry.dtype)
-        if dtype and end - start != math.prod(entry.shape) * np.dtype(dtype).itemsize:
-            raise StartupError(f"{path} is damaged: {name} has the wrong size. {REPAIR}")
-        tensors.append(Tensor(name, path, entry.dtype, entry.shape, start))
-    return tensors
+    def lacking(self, name: str) -> StartupError:
+        return StartupError(f"The weights in {self.location} lack {name}. {REPAIR}")

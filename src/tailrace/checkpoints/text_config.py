@@ -5,7 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from tailrace.checkpoints.files import read_json, read_text, shaped
+from tailrace.checkpoints.documents import document_path, read_document
+from tailrace.checkpoints.files import read_text, shaped
 from tailrace.core.errors import InvalidRequest, StartupError
 from tailrace.core.fields import validated
 from tailrace.core.settings import Settings
@@ -48,30 +49,32 @@ class _Ends(Struct):
     eos_token_id: int | list[int] = []
 
 
-def read_text_config(folder: Path) -> TextConfig:
-    path = folder / "tokenizer_config.json"
-    merged = read_json(folder / "special_tokens_map.json", optional=True)
-    config = shaped(merged | read_json(path, optional=True), _TokenizerConfig, path)
+def read_text_config(location: Path) -> TextConfig:
+    merged = read_document(location, "special_tokens_map.json", optional=True)
+    merged |= read_document(location, "tokenizer_config.json", optional=True)
+    merged = read_document(location, "chat_template.json", optional=True) | merged
+    config = shaped(merged, _TokenizerConfig, document_path(location, "tokenizer_config.json"))
+    generation = read_document(location, "generation_config.json", optional=True)
+    path = document_path(location, "generation_config.json")
+    model = read_document(location, "config.json", optional=True)
+    ends = {*_eos_ids(model, document_path(location, "config.json")), *_eos_ids(generation, path)}
     names = ("bos_token", "eos_token", "pad_token", "unk_token")
     tokens = {name: getattr(config, name) for name in names}
     return TextConfig(
         {name: getattr(token, "content", token) for name, token in tokens.items()},
-        _eos_ids(folder),
-        _templates(folder, config),
-        _defaults(folder / "generation_config.json"),
+        sorted(ends),
+        _templates(location, config),
+        _defaults(generation, path),
     )
 
 
-def _eos_ids(folder: Path) -> list[int]:
-    ids: set[int] = set()
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        found = shaped(read_json(path, optional=True), _Ends, path).eos_token_id
-        ids.update([found] if isinstance(found, int) else found)
-    return sorted(ids)
+def _eos_ids(config: dict[str, Any], path: Path) -> list[int]:
+    found = shaped(config, _Ends, path).eos_token_id
+    return [found] if isinstance(found, int) else found
 
 
-def _templates(folder: Path, config: _TokenizerConfig) -> dict[str, str]:
-    if (path := folder / "chat_template.jinja").exists():
+def _templates(location: Path, config: _TokenizerConfig) -> dict[str, str]:
+    if (path := location / "chat_template.jinja").is_file():
         return {"default": read_text(path)}
     if isinstance(config.chat_template, str):
         return {"default": config.chat_template} if config.chat_template else {}
@@ -79,8 +82,8 @@ def _templates(folder: Path, config: _TokenizerConfig) -> dict[str, str]:
     return {"default": next(iter(named.values())), **named} if named else {}
 
 
-def _defaults(path: Path) -> dict[str, Any]:
-    config = {key: value for key, value in read_json(path, optional=True).items() if value != ""}
+def _defaults(given: dict[str, Any], path: Path) -> dict[str, Any]:
+    config = {key: value for key, value in given.items() if value != ""}
     defaults: dict[str, Any] = {
         key.replace("_new", ""): shaped(config[key], kind, path / key)
         for key, kind in _DEFAULTS.items()

@@ -23,7 +23,7 @@ def convert(
 
     source = Source(locate(model), weights)
     with Progress(transient=True) as progress:
-        bar = progress.add_task("Quantising", total=len(source.shapes))
+        bar = progress.add_task("Quantising", total=len(source.matrices))
         convert(source, output, Backend(), lambda: progress.advance(bar))
     size = sum(file.stat().st_size for file in output.iterdir())
     print(f"Wrote {output}: {weights}, {size / 1e6:,.0f} MB.")

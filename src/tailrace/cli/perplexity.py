@@ -41,7 +41,7 @@ def perplexity(
 
     chosen = validated(Options, options)
     source = Source(locate(model), chosen.weights)
-    vocabulary = Vocabulary(source.folder)
+    vocabulary = Vocabulary(source.location)
     tokens = Tokenizer(vocabulary).encode(read_text(text), add_special_tokens=True)
     if window > (most := min(len(tokens), source.spec.context)):
         raise StartupError(
@@ -52,7 +52,7 @@ def perplexity(
     if reference:
         exact = Source(locate(reference), "f32")
         if exact.spec.vocabulary != source.spec.vocabulary or not Vocabulary(
-            exact.folder
+            exact.location
         ).same_tokens(vocabulary):
             raise StartupError(f"{reference} has another vocabulary. Give the original of {model}.")
         truth = Model(exact, backend, "f32", pages)
@@ -67,7 +67,7 @@ def perplexity(
     )
     figures = {
         "weights": source.weights,
-        "weight_bytes": source.packed_bytes,
+        "weight_bytes": backend.weight_bytes(source.matrices),
         "cache_mode": cache_mode,
     }
     figures |= {name: value for name, value in found._asdict().items() if value is not None}

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tailrace.checkpoints.architectures import read_spec
 from tailrace.checkpoints.locate import locate
-from tailrace.checkpoints.spec import read_spec
 from tailrace.config.folders import Folder, model_folder, user_path
 from tailrace.config.keys import GPU_KEYS, KEYS, ON_THE_CPU, PER_MODEL, TWINS
 from tailrace.config.layers import MODEL_ARGUMENT, Config

@@ -8,6 +8,8 @@ from tailrace.core.fields import about
 
 PAGE_TOKENS = 32
 MAX_STEP_TOKENS = 512
+ENCODER_TEXTS = 32  # In one batch of embeddings.
+OVERHEAD_BYTES = 200 << 20  # Of memory, beside the weights and the cache.
 # A job that is this many tokens ahead of its reader is parked.
 UNREAD_TOKENS = 256
 
@@ -18,7 +20,9 @@ CacheMode = Literal["f32", "f16", "q8", "q6", "q4"]
 class Options(Struct, frozen=True, kw_only=True):
     weights: Annotated[
         Literal["auto", WeightFormat],
-        about("Weight format. `auto` is q8, or the format of a converted model."),
+        about(
+            "Weight format. `auto` keeps a quantised or GGUF file's values, and is otherwise q8."
+        ),
     ] = "auto"
     cache_mode: Annotated[
         Literal["auto", CacheMode],
@@ -29,6 +33,18 @@ class Options(Struct, frozen=True, kw_only=True):
     ] = 0
     context: Annotated[
         int, about("Most tokens in a prompt and its reply. 0 is the model's own.", ge=0, le=1 << 24)
+    ] = 0
+    rope_scale: Annotated[
+        float,
+        about(
+            "Divides positions, in place of the model's linear scaling. 0 is unset.", ge=0, le=1024
+        ),
+    ] = 0.0
+    rope_alpha: Annotated[
+        float, about("Raises RoPE's base, as NTK scaling does. 0 is unset.", ge=0, le=1024)
+    ] = 0.0
+    num_experts_per_token: Annotated[
+        int, about("For a mixture of experts. 0 is the model's own.", ge=0, le=1024)
     ] = 0
     cache_tokens: Annotated[
         int,
@@ -56,7 +72,7 @@ class Options(Struct, frozen=True, kw_only=True):
         str, about("A small model with the same vocabulary, to speculate with.")
     ] = ""
 
-    def cache_mode_for(self, weights: WeightFormat) -> CacheMode:
+    def cache_mode_for(self, weights: str) -> CacheMode:
         if self.cache_mode != "auto":
             return self.cache_mode
         return "f32" if weights == "f32" else "f16"

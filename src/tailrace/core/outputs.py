@@ -73,6 +73,12 @@ class Result(Struct, frozen=True, kw_only=True):
         return self.choices[0].token_ids
 
 
+class Embeddings(Struct, frozen=True, kw_only=True):
+    vectors: list[list[float]]
+    tokens: int
+    """Read in all, after each text was cut to the model's length."""
+
+
 class JobInfo(Struct, frozen=True, kw_only=True):
     id: str
     request_id: str

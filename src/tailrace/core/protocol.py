@@ -4,11 +4,17 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tailrace.core.options import CacheMode, Options, WeightFormat
+from tailrace.core.options import CacheMode, Options
 from tailrace.core.outputs import JobState, Logprob
 from tailrace.core.settings import Settings
 
 ChoiceEnding = Literal["stop", "length", "loop"]
+
+
+class AdapterFiles(Struct, frozen=True):
+    name: str
+    folder: str
+    stamp: str  # Of its files when it was loaded.
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -22,6 +28,7 @@ class Request(Struct, frozen=True, kw_only=True):
     dry_breakers: list[int] = []
     healed_bytes: int = 0  # Bytes of the first token that the prompt already had.
     first_tokens: list[int] = []  # If any, the first token is one of these.
+    adapters: list[tuple[AdapterFiles, float]] = []  # With their scalings.
 
 
 class Committed(Struct, frozen=True):
@@ -56,7 +63,11 @@ class Read(Struct, frozen=True, tag=True):
     tokens: int  # In all, so far.
 
 
-Command = Setup | Submit | Cancel | Read
+class KeepAdapters(Struct, frozen=True, tag=True):
+    adapters: list[AdapterFiles]
+
+
+Command = Setup | Submit | Cancel | Read | KeepAdapters
 
 
 class Output(Struct, gc=False, array_like=True):
@@ -95,7 +106,7 @@ class Heartbeat(Struct, frozen=True, tag=True):
 
 
 class Ready(Struct, frozen=True, tag=True, kw_only=True):
-    weights: WeightFormat
+    weights: str
     weight_bytes: int
     cache_mode: CacheMode
     pages: int
@@ -111,3 +122,16 @@ class Refused(Struct, frozen=True, tag=True):
 
 
 Event = Report | Heartbeat | Ready | Refused
+
+
+class Encode(Struct, frozen=True):
+    """To an embedder's process, which loads the model for the first of these."""
+
+    folder: str
+    threads: int
+    texts: list[list[int]]
+
+
+class Encoded(Struct, frozen=True):
+    vectors: list[list[float]] = []
+    error: str = ""

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+# Each is what `Program.adapter` returned, with the factor that its output is multiplied by.
+Adapters = tuple[tuple[object, float], ...]
+
 
 class Run(NamedTuple):
     """Consecutive tokens of one sequence."""
@@ -10,3 +13,4 @@ class Run(NamedTuple):
     position: int  # Of the first.
     pages: list[int]
     outputs: int  # How many of the last tokens need logits.
+    adapters: Adapters = ()

@@ -53,6 +53,7 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
         bool,
         about("Let the tokeniser add its BOS to a text prompt. Chat leaves it to the template."),
     ] = True
+    lora: Annotated[tuple[Phrase, ...], phrases("Names of loaded LoRA adapters to apply.")] = ()
 
     # When it ends.
     max_tokens: Annotated[

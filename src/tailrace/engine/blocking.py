@@ -131,6 +131,15 @@ class BlockingEngine:
     def chat(self, messages: Messages, **settings: Any) -> BlockingJob:
         return self._start(lambda: self._engine.chat(messages, **settings))
 
+    def load_lora(self, name: str, path: str | os.PathLike[str], scaling: float = 1.0) -> None:
+        self._thread.wait(lambda: self._engine.load_lora(name, path, scaling))
+
+    def unload_lora(self, name: str) -> None:
+        async def on_loop() -> None:
+            self._engine.unload_lora(name)
+
+        self._thread.wait(on_loop)
+
     def snapshot(self) -> Snapshot:
         return self._engine.snapshot()
 

@@ -76,3 +76,27 @@ class Child(asyncio.Protocol, Generic[Message]):
                 )
             await asyncio.sleep(0.005)
         return "is stuck in the kernel"
+
+
+class Respondent(Generic[Message]):
+    """A child that answers one question at a time."""
+
+    def __init__(self, module: str, answers: Any) -> None:
+        self._answer: asyncio.Future[Message] | None = None
+        self.child = Child[Message](module, answers, self._on_answer)
+
+    def _on_answer(self, answer: Message) -> None:
+        if self._answer and not self._answer.done():
+            self._answer.set_result(answer)
+
+    async def ask(self, question: object, seconds: float) -> Message | None:
+        """None if the process died or hung."""
+        self._answer = answer = asyncio.get_running_loop().create_future()
+        self.child.send(question)
+        lost = asyncio.ensure_future(self.child.lost.wait())
+        try:
+            either: list[asyncio.Future[object]] = [answer, lost]
+            await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            lost.cancel()
+        return answer.result() if answer.done() else None

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import msgspec
 
-from tailrace.checkpoints.locate import locate
+from tailrace.checkpoints.locate import locate, name_of
 from tailrace.core.errors import (
     EngineUnavailable,
     GenerationError,
@@ -24,9 +24,10 @@ from tailrace.core.errors import (
 from tailrace.core.fields import validated
 from tailrace.core.options import PAGE_TOKENS, Options
 from tailrace.core.outputs import ModelInfo, Snapshot
-from tailrace.core.protocol import Ready, Setup
+from tailrace.core.protocol import AdapterFiles, KeepAdapters, Ready, Setup
 from tailrace.core.settings import Settings
 from tailrace.engine import admission
+from tailrace.engine.adapters import LoadedAdapters
 from tailrace.engine.job import Job, call_soon, is_current
 from tailrace.engine.journal import Journal
 from tailrace.engine.log import log, log_ending, logger
@@ -57,6 +58,7 @@ class Engine:
         self._loaded: tuple[Prompts, Ready] | None = None
         self._preparing: set[asyncio.Task[None]] = set()
         self._traced = False
+        self._adapters = LoadedAdapters()
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -171,6 +173,26 @@ class Engine:
         prompts.check_ids([token_id], "token_id")
         return prompts.vocabulary.bytes_of(token_id)
 
+    async def load_lora(
+        self, name: str, path: str | os.PathLike[str], scaling: float = 1.0
+    ) -> None:
+        """Lets requests ask for this PEFT adapter with `lora=name`. Raises InvalidRequest."""
+        prompts, _ = self._open_parts()
+        await self._adapters.add(name, Path(path), scaling, prompts.vocabulary.location)
+        self._announce_adapters()
+
+    def unload_lora(self, name: str) -> None:
+        """Jobs that use it go on, and its memory is freed after them."""
+        self._open_parts()
+        self._adapters.chosen((name,))
+        del self._adapters.by_name[name]
+        self._announce_adapters()
+
+    @property
+    def loras(self) -> dict[str, float]:
+        """The scaling of each loaded adapter."""
+        return {name: scaling for name, (_, scaling) in self._adapters.by_name.items()}
+
     def cancel(self, job_id: str, by: str = "the caller") -> None:
         """Cancels the job with this id, if it is still running. Safe from any thread."""
         for record in list(self._journal.live.values()):
@@ -196,7 +218,7 @@ class Engine:
         prompts, ready = self._parts()
         templates = prompts.vocabulary.config.templates
         return ModelInfo(
-            name=Path(self._model).resolve().name if Path(self._model).is_dir() else self._model,
+            name=name_of(self._model),
             context=ready.context,
             weights=ready.weights,
             weight_bytes=ready.weight_bytes,
@@ -208,6 +230,9 @@ class Engine:
             unread_timeout=self._options.unread_timeout,
             chat_template=templates.get("tool_use") or templates.get("default", ""),
         )
+
+    def _announce_adapters(self) -> None:
+        self._journal.tell(KeepAdapters([files for files, _ in self._adapters.by_name.values()]))
 
     def _parts(self) -> tuple[Prompts, Ready]:
         if self._loaded is None:
@@ -226,25 +251,32 @@ class Engine:
     def _submit(self, prompt: Prompt, request_id: str, owner: str, given: dict[str, Any]) -> Job:
         prompts, _ = self._open_parts()
         given = {name: value for name, value in given.items() if value is not None}
-        for name in ("stop", "banned_strings"):
+        for name in ("stop", "banned_strings", "lora"):
             if isinstance(given.get(name), str):
                 given[name] = [given[name]]
         settings = validated(Settings, prompts.vocabulary.config.defaults | given)
         admission.check_settings(settings, prompts, self._options.max_batch)
+        adapters = self._adapters.chosen(settings.lora)
         labels = (
             copied(request_id, str, "request_id")[:REQUEST_ID_LENGTH],
             copied(owner, str, "owner"),
         )
         self._trace()
         record = self._journal.open(settings, *labels)
-        task = asyncio.create_task(self._prepare(record, prompt, settings))
+        task = asyncio.create_task(self._prepare(record, prompt, settings, adapters))
         self._preparing.add(task)
         task.add_done_callback(self._preparing.discard)
         record.listeners.append(lambda: record.ending and task.cancel())
         self._supervisor.wake()
         return Job(record, self._journal, asyncio.get_running_loop())
 
-    async def _prepare(self, record: Record, prompt: Prompt, settings: Settings) -> None:
+    async def _prepare(
+        self,
+        record: Record,
+        prompt: Prompt,
+        settings: Settings,
+        adapters: list[tuple[AdapterFiles, float]],
+    ) -> None:
         try:
             request = await admission.prepare(prompt, settings, record.owner, *self._parts())
         except TailraceError as error:
@@ -253,7 +285,7 @@ class Engine:
             logger.exception("a request could not be prepared")
             self._journal.end(record, "error", GenerationError(f"The job failed: {error!r}."))
         else:
-            self._journal.admit(record, request)
+            self._journal.admit(record, msgspec.structs.replace(request, adapters=adapters))
 
     async def _live(self, loaded: asyncio.Future[None]) -> None:
         """The engine's whole life. However it ends, so does every job and every child process."""

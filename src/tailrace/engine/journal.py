@@ -86,6 +86,11 @@ class Journal:
             self._send(Cancel(record.number))
         record.notify()
 
+    def tell(self, command: Command) -> None:
+        """For what a worker can do without. One that is down or loading never hears of it."""
+        if self._send:
+            self._send(command)
+
     def cancel(self, record: Record, by: str, error: BaseException | None = None) -> None:
         if error is None:
             error = Cancelled(f"The job was cancelled by {by}.")

@@ -3,33 +3,11 @@
 import asyncio
 
 from tailrace.core.errors import InvalidRequest
-from tailrace.engine.child import Child
+from tailrace.engine.child import Respondent
 from tailrace.text.tasks import CPU_SECONDS, Answer, Compile, Render
 
 _MOST_PROCESSES = 2  # So that one task that runs away holds up no other.
 _WALL_SECONDS = 30.0  # A backstop: the process limits its own CPU time.
-
-
-class _Sandbox:
-    def __init__(self) -> None:
-        self._answer: asyncio.Future[Answer] | None = None
-        self.child = Child[Answer]("tailrace.text.sandbox", Answer, self._on_answer)
-
-    def _on_answer(self, answer: Answer) -> None:
-        if self._answer and not self._answer.done():
-            self._answer.set_result(answer)
-
-    async def ask(self, task: Render | Compile) -> Answer | None:
-        """None if the process died or hung."""
-        self._answer = answer = asyncio.get_running_loop().create_future()
-        self.child.send(task)
-        lost = asyncio.ensure_future(self.child.lost.wait())
-        try:
-            either: list[asyncio.Future[object]] = [answer, lost]
-            await asyncio.wait(either, timeout=_WALL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            lost.cancel()
-        return answer.result() if answer.done() else None
 
 
 class Sandboxes:
@@ -37,7 +15,7 @@ class Sandboxes:
 
     def __init__(self) -> None:
         self._turns = asyncio.Semaphore(_MOST_PROCESSES)
-        self._idle: list[_Sandbox] = []
+        self._idle: list[Respondent[Answer]] = []
         self._running: set[asyncio.Task[Answer | None]] = set()
         self._callers = 0
 
@@ -76,9 +54,9 @@ class Sandboxes:
             if self._idle:
                 sandbox = self._idle.pop()
             else:
-                sandbox = _Sandbox()
+                sandbox = Respondent[Answer]("tailrace.text.sandbox", Answer)
                 await sandbox.child.connect()
-            answer = await sandbox.ask(task)
+            answer = await sandbox.ask(task, _WALL_SECONDS)
             return answer
         finally:
             self._turns.release()

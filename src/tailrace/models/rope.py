@@ -1,25 +1,48 @@
 """Rotary frequencies, under each kind of scaling."""
 
+import functools
 import math
 
 import numpy as np
+from msgspec.structs import replace
 
+from tailrace.backends.interface import Rotary
 from tailrace.checkpoints.spec import Rope
 
 
-def frequencies(rope: Rope, head_dim: int) -> list[float]:
+@functools.lru_cache(maxsize=4)
+def rotary(rope: Rope | None, head_dim: int, context: int) -> Rotary:
+    if rope is None:
+        return Rotary()
+    turned = 2 * rope.pairs(head_dim)
     # In 32 bits at each stage, as in training: the last digit matters at long positions.
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-    plain = 1 / (rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
-    kept = _share_kept(rope, plain.astype(np.float64), head_dim).astype(np.float32)
-    return [float(value) for value in plain * kept + plain / np.float32(rope.factor) * (1 - kept)]
+    exponents = np.arange(0, turned, 2, dtype=np.float32) / np.float32(turned)
+    periods = (rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+    if rope.rope_type == "longrope":
+        # By the context and not by each sequence's length, or its cached keys would go stale.
+        long = context > rope.original_max_position_embeddings
+        scaled = 1 / (np.array(rope.long_factor if long else rope.short_factor, "f4") * periods)
+    else:
+        plain = 1 / periods
+        kept = _share_kept(rope, plain.astype(np.float64), turned).astype(np.float32)
+        scaled = plain * kept + plain / np.float32(rope.factor) * (1 - kept)
+    return Rotary(tuple((scaled / np.float32(rope.slowdown)).tolist()), _amplitude(rope))
+
+
+def stretched(rope: Rope, head_dim: int, scale: float, alpha: float) -> Rope:
+    """`scale` takes the place of linear scaling, and `alpha` raises the base. 0 is neither."""
+    if scale:
+        factor = 1.0 if rope.rope_type == "linear" else rope.factor
+        rope = replace(rope, factor=factor, slowdown=scale)
+    turned = 2 * rope.pairs(head_dim)
+    return replace(rope, rope_theta=rope.rope_theta * (alpha or 1) ** (turned / max(1, turned - 2)))
 
 
 def _share_kept(rope: Rope, plain: np.ndarray, head_dim: int) -> np.ndarray:
     """For each pair, 1 if it turns as trained, and 0 if it is slowed by the whole factor."""
     length = rope.original_max_position_embeddings
     match rope.rope_type:
-        case "default":
+        case "default" | "longrope":
             return np.ones_like(plain)
         case "linear":
             return np.zeros_like(plain)
@@ -42,12 +65,14 @@ def _ramp(values: np.ndarray, zero: float, one: float) -> np.ndarray:
     return np.asarray(np.clip(1 - (values - one) / (zero - one or 0.001), 0, 1))
 
 
-def amplitude(rope: Rope) -> float:
-    """YaRN sharpens attention as it stretches the context."""
-    if rope.rope_type != "yarn":
+def _amplitude(rope: Rope) -> float:
+    """YaRN and LongRoPE sharpen attention as they stretch the context."""
+    if rope.rope_type not in ("yarn", "longrope"):
         return 1.0
     if rope.attention_factor is not None:
         return rope.attention_factor
+    if rope.rope_type == "longrope":
+        return math.sqrt(1 + math.log(max(rope.factor, 1), rope.original_max_position_embeddings))
     stretch = 0.1 * math.log(max(rope.factor, 1))
     if rope.mscale and rope.mscale_all_dim:
         return (1 + stretch * rope.mscale) / (1 + stretch * rope.mscale_all_dim)

@@ -1,85 +1,110 @@
-"""A checkpoint, checked against its architecture, with the format that each matrix will take."""
+"""A checkpoint, checked against its architecture, with the layout that each matrix will take."""
 
-from collections.abc import Iterator
+import functools
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
+from msgspec.structs import replace
 
-from tailrace.backends import native
-from tailrace.backends.native import Backend, Floats
-from tailrace.checkpoints.converted import BLOCK, bits_of, read_manifest, regroup_bits
-from tailrace.checkpoints.spec import EMBEDDING, read_spec
-from tailrace.checkpoints.tensors import Tensor, Tensors
+from tailrace.checkpoints.architectures import read_spec
+from tailrace.checkpoints.checkpoint import Checkpoint
+from tailrace.checkpoints.converted import layout_of
+from tailrace.checkpoints.dequantise import rows_of
+from tailrace.checkpoints.spec import EMBEDDING, OUTPUT, POSITIONS, ROUTER, ModelSpec
 from tailrace.core.errors import StartupError
-from tailrace.core.options import WeightFormat
+from tailrace.core.options import Options, WeightFormat
+from tailrace.core.weights import BLOCK, Band, Layout, Plain, Weight
+from tailrace.models.rope import stretched
 
-_FLOATS = ("BF16", "F16", "F32")
-_PIECE_VALUES = 1 << 20
+_CHECKPOINTS_OWN = Options()
 
 
 class Source:
-    def __init__(self, folder: Path, weights: Literal["auto", WeightFormat]) -> None:
-        self.folder = folder
-        self.spec = read_spec(folder)
-        self.shapes = self.spec.tensor_shapes()
-        self.tensors = Tensors(folder)
-        self.manifest = read_manifest(folder)
-        if self.manifest and weights not in ("auto", self.manifest.weights):
+    """Only headers and vectors are read here. `options` may override the architecture."""
+
+    def __init__(
+        self,
+        location: Path,
+        weights: Literal["auto", WeightFormat],
+        options: Options = _CHECKPOINTS_OWN,
+    ) -> None:
+        self.location, spec = location, read_spec(location)
+        checkpoint = Checkpoint(location, spec)
+        if spec.tied and checkpoint.is_quantised(OUTPUT, spec.vocabulary):
+            spec = replace(spec, tied=False)  # ExLlama quantises a copy of the embedding for this.
+        self.format = checkpoint.format
+        self.warnings: list[str] = []
+        if checkpoint.manifest and weights not in ("auto", self.format):
             raise StartupError(
-                f"{folder} was converted to {self.manifest.weights}, so it cannot load as "
-                f"{weights}. Leave the weight format at auto, or use the original model."
+                f"{location} was converted to {self.format}, so it cannot load as {weights}. "
+                "Leave the weight format at auto, or use the original model."
             )
-        usual = self.manifest.weights if self.manifest else "q8"
-        self.weights: WeightFormat = usual if weights == "auto" else weights
-        self.formats = {n: self._format(n) for n, shape in self.shapes.items() if len(shape) == 2}
-        self._stored = {name: self._find(name) for name in self.shapes}
-        self.packed_sizes = {
-            name: native.packed_bytes(kind, *self.shapes[name])
-            for name, kind in self.formats.items()
+        self.weights: str = (self.format or "q8") if weights == "auto" else weights
+        self.spec = _overridden(spec, options)
+        self.matrices = {
+            n: checkpoint.matrix(n, *shape) for n, shape in spec.matrix_shapes().items()
         }
+        self.vectors = {n: checkpoint.vector(n, size) for n, size in spec.vector_sizes().items()}
+        if spec.encoder:  # Every token is of the first type, so that row is part of its position.
+            kinds = rows_of(checkpoint.matrix("model.embed_types", 2, spec.width), 0, 1)
+            table = rows_of(self.matrices[POSITIONS], 0, spec.context) + kinds
+            band = Band(Plain("f32"), spec.width, lambda start, stop: table[start:stop])
+            self.matrices[POSITIONS] = Weight(spec.context, spec.width, (band,))
+        if self.weights != self.format:
+            self.matrices = {n: self._converted(n, each) for n, each in self.matrices.items()}
+            if self.format:
+                self.warnings.append(
+                    f"Converting the file's {self.format} weights to {self.weights}. Rounding them "
+                    "again adds error, and more bits add memory but no accuracy."
+                )
+        files = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in checkpoint.files]
+        self.identity = f"{location.resolve()} {self.weights}", ascii(files)
 
-    @property
-    def packed_bytes(self) -> int:
-        return sum(self.packed_sizes.values())
+    def _converted(self, name: str, weight: Weight) -> Weight:
+        band = Band(self._layout(name, weight), weight.columns, functools.partial(rows_of, weight))
+        return Weight(weight.rows, weight.columns, (band,))
 
-    def _format(self, name: str) -> WeightFormat:
-        if self.weights.startswith("q") and self.shapes[name][1] % BLOCK:
+    def _layout(self, name: str, weight: Weight) -> Layout:
+        if self.weights == "f32" or name == POSITIONS or name.endswith(ROUTER):
+            return Plain("f32")
+        if self.weights == "bf16":
+            return Plain("bf16")
+        if weight.columns % BLOCK:
             raise StartupError(
-                f"{name} is {self.shapes[name][1]} wide, and {self.weights} needs a multiple of "
+                f"{name} is {weight.columns} wide, and {self.weights} needs a multiple of "
                 f"{BLOCK}. Use bf16 weights."
             )
-        if self.manifest:
-            return self.manifest.tensors.get(name, self.weights)
         # For their size, these cost the most accuracy: `v_proj` alone is a quarter of q4's error.
-        sensitive = name in (EMBEDDING, self.spec.output_name) or ".v_proj." in name
-        return "q6" if self.weights == "q4" and sensitive else self.weights
+        sensitive = name in (EMBEDDING, OUTPUT) or name.endswith("v_proj")
+        return layout_of("q6" if self.weights == "q4" and sensitive else self.weights)
 
-    def _find(self, name: str) -> list[Tensor]:
-        if not (self.manifest and name in self.formats):
-            return [self.tensors.get(name, self.shapes[name], _FLOATS)]
-        rows, columns = self.shapes[name]
-        code_bytes = columns * bits_of(self.formats[name]) // 8
-        return [
-            self.tensors.get(f"{name}.codes", (rows, code_bytes), ("U8",)),
-            self.tensors.get(f"{name}.scales", (rows, columns // BLOCK), ("F16",)),
-        ]
 
-    def floats(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
-        return self._stored[name][0].rows(start, stop).astype(np.float32, copy=False)
+def _overridden(spec: ModelSpec, options: Options) -> ModelSpec:
+    if chosen := options.num_experts_per_token:
+        if chosen > spec.experts.count:
+            raise StartupError(
+                f"num_experts_per_token is {chosen}, but this model has "
+                f"{spec.experts.count} experts."
+            )
+        spec = replace(spec, experts=replace(spec.experts, chosen=chosen))
 
-    def pieces(self, name: str) -> Iterator[tuple[int, int]]:
-        """Ranges of rows that are small enough to hold as floats."""
-        rows, columns = self.shapes[name]
-        step = max(1, _PIECE_VALUES // columns // native.STRIP_ROWS) * native.STRIP_ROWS
-        return ((start, start + step) for start in range(0, rows, step))
-
-    def pack(self, backend: Backend) -> Iterator[native.Bytes]:
-        """Every matrix in the backend's layout, piece by piece."""
-        for name, kind in self.formats.items():
-            for start, stop in self.pieces(name):
-                if self.manifest:
-                    codes, scales = (tensor.rows(start, stop) for tensor in self._stored[name])
-                    yield backend.pack_codes(regroup_bits(codes, 8, bits_of(kind)), scales, kind)
-                else:
-                    yield backend.pack(self.floats(name, start, stop), kind)
+    scale, alpha = options.rope_scale, options.rope_alpha
+    if not any(layer.rope for layer in spec.layers):
+        if {scale, alpha} - {0, 1}:
+            raise StartupError("This model has no RoPE, so rope_scale and rope_alpha cannot apply.")
+    elif scale or alpha:
+        # Where some layers have a window, only the others ever see a long distance.
+        mixed = len({layer.window for layer in spec.layers}) > 1
+        layers = (
+            replace(layer, rope=stretched(layer.rope, spec.head_dim, scale, alpha))
+            if layer.rope and not (mixed and layer.window)
+            else layer
+            for layer in spec.layers
+        )
+        spec = replace(spec, layers=tuple(layers))
+    if options.context > spec.context and max(scale, alpha) <= 1:
+        raise StartupError(
+            f"A context of {options.context} tokens is more than this model's {spec.context}. Ask "
+            "for less, or stretch the model with rope_scale or rope_alpha."
+        )
+    return replace(spec, context=options.context or spec.context)

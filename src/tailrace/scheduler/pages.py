@@ -6,6 +6,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from tailrace.core.options import PAGE_TOKENS, pages_for, reusable_pages
+from tailrace.core.runs import Adapters
 
 
 @dataclass(eq=False, slots=True)
@@ -15,6 +16,7 @@ class Sequence:
     tokens: list[int]
     prompt_length: int
     salt: bytes = b""
+    adapters: Adapters = ()
     computed: int = 0
     pages: list[int] = field(default_factory=list)
     published: int = 0  # Leading pages that are in the prefix index, and so never written again.

@@ -202,7 +202,8 @@ class Scheduler:
             len(sequence.tokens) - 1 if sequence.score_from is None else sequence.score_from
         )
         outputs = max(0, stop - max(start, first_output)) + len(guesses)
-        run = Run(sequence.tokens[start:stop] + guesses, start, sequence.pages, outputs)
+        tokens = sequence.tokens[start:stop] + guesses
+        run = Run(tokens, start, sequence.pages, outputs, sequence.adapters)
         sequence.guesses = []
         plan.entries.append(Entry(job, sequence, run))
         plan.tokens += len(run.tokens)

@@ -7,7 +7,7 @@ from typing import Any
 import llguidance
 from llguidance import LLMatcher
 
-from tailrace.checkpoints.files import read_text
+from tailrace.checkpoints.documents import read_tokenizer
 from tailrace.text.vocabulary import Vocabulary
 
 # One layout of JSON, so that a model cannot fill its reply with whitespace.
@@ -42,7 +42,9 @@ class Grammars:
     def tokenizer(self) -> llguidance.LLTokenizer:
         vocabulary = self._vocabulary
         return llguidance.LLTokenizer(
-            read_text(vocabulary.path), n_vocab=vocabulary.size, eos_token=sorted(vocabulary.eos)
+            read_tokenizer(vocabulary.location),
+            n_vocab=vocabulary.size,
+            eos_token=sorted(vocabulary.eos),
         )
 
     def matcher(self, grammar: str) -> LLMatcher:

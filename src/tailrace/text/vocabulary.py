@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from tailrace.checkpoints.files import REPAIR, read_text
+from tailrace.checkpoints.documents import document_path, read_tokenizer
+from tailrace.checkpoints.files import REPAIR
 from tailrace.checkpoints.text_config import read_text_config
 from tailrace.core.errors import StartupError
 
@@ -43,10 +44,11 @@ _BYTE_OF = _byte_level_alphabet()
 class Vocabulary:
     """Ids run from 0 to `size`. A model's output layer may have more rows than that."""
 
-    def __init__(self, folder: Path) -> None:
-        self.path = path = folder / "tokenizer.json"
+    def __init__(self, location: Path) -> None:
+        self.location = location
+        self.path = path = document_path(location, "tokenizer.json")
         try:
-            file = msgspec.json.decode(read_text(path), type=_File)
+            file = msgspec.json.decode(read_tokenizer(location), type=_File)
         except msgspec.DecodeError as error:
             raise StartupError(f"{path} is not a tokeniser ({error}). {REPAIR}") from None
         decoder = file.decoder or {}
@@ -68,7 +70,7 @@ class Vocabulary:
             self._pieces[token] = piece
         self.special = frozenset(token.id for token in file.added_tokens if token.special)
 
-        self.config = read_text_config(folder)
+        self.config = read_text_config(location)
         ids |= {content: token for token, content in self._added.items()}
         self.bos = ids.get(self.config.special_tokens["bos_token"])
         ends = {*self.config.eos_ids, ids.get(self.config.special_tokens["eos_token"], -1)}

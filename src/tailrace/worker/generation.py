@@ -1,7 +1,8 @@
 """One job in the worker: its choices, and the sequences that feed them logits."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+
+import msgspec
 
 from tailrace.backends.native import Backend, Floats
 from tailrace.core.options import UNREAD_TOKENS
@@ -14,9 +15,7 @@ from tailrace.scheduler.scheduler import Scheduler
 from tailrace.scheduler.waiting import Job
 from tailrace.text.vocabulary import Vocabulary
 from tailrace.worker.choice import Choice
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
+from tailrace.worker.preparation import Prepared
 
 
 @dataclass(eq=False, slots=True)
@@ -40,7 +39,7 @@ class Generation:
         scheduler: Scheduler,
         vocabulary: Vocabulary,
         backend: Backend,
-        matcher: "LLMatcher | None",
+        prepared: Prepared,
     ) -> None:
         self.request = request = submit.request
         self._scheduler, self._backend = scheduler, backend
@@ -50,16 +49,15 @@ class Generation:
         self.lanes: dict[Sequence, Lane] = {}
 
         settings = request.settings
+        salt = msgspec.msgpack.encode((settings.cache_salt, request.adapters))
         prompts = [prompt for prompt in (request.prompt, request.negative_prompt) if prompt]
         for index, committed in enumerate(submit.committed):
             if committed.finished:
                 continue
-            constraint = Constraint(matcher) if matcher else None
+            constraint = Constraint(prepared.matcher) if prepared.matcher else None
             choice = Choice(submit.job, index, request, committed, vocabulary, backend, constraint)
             sequences = [
-                Sequence(
-                    prompt + committed.tokens, len(prompt), settings.cache_salt.encode(), family=i
-                )
+                Sequence(prompt + committed.tokens, len(prompt), salt, prepared.adapters, family=i)
                 for i, prompt in enumerate(prompts)
             ]
             self.lanes |= dict.fromkeys(sequences, Lane(choice, sequences))

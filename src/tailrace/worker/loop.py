@@ -9,13 +9,13 @@ from tailrace.worker.link import Link
 from tailrace.worker.stepper import Stepper
 
 _SLICE_SECONDS = 0.02  # How often a long step looks for commands.
-_GRAMMAR_POLL_SECONDS = 0.002
+_PREPARATION_POLL_SECONDS = 0.002
 _SLOW_FACTOR = 4  # Times its budget, for a step to be reported.
 
 
 def run(link: Link, stepper: Stepper, model: Model) -> NoReturn:
     while True:
-        idle_wait = _GRAMMAR_POLL_SECONDS if stepper.compiling else None
+        idle_wait = _PREPARATION_POLL_SECONDS if stepper.preparing else None
         _take_commands(link, stepper, 0 if stepper.scheduler.busy else idle_wait)
         plan = stepper.plan()
         _report(link, stepper)  # If this step crashes, the engine must know who was in it.
@@ -23,7 +23,7 @@ def run(link: Link, stepper: Stepper, model: Model) -> NoReturn:
             _step(link, stepper, model, plan)
             _report(link, stepper)
         else:
-            link.beat()  # A grammar may be compiling.
+            link.beat()  # A job may be being prepared.
 
 
 def _step(link: Link, stepper: Stepper, model: Model, plan: Plan) -> None:
@@ -45,7 +45,7 @@ def _step(link: Link, stepper: Stepper, model: Model, plan: Plan) -> None:
 def _take_commands(link: Link, stepper: Stepper, timeout: float | None) -> None:
     for command in link.receive(timeout):
         stepper.handle(command)
-    stepper.collect_grammars()
+    stepper.collect_prepared()
 
 
 def _report(link: Link, stepper: Stepper) -> None:

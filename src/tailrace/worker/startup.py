@@ -1,78 +1,63 @@
 """From options to a loaded model, sized for this machine."""
 
-import functools
 import itertools
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tailrace.backends.machine import free_memory
 from tailrace.backends.native import Backend
 from tailrace.core.errors import StartupError
-from tailrace.core.options import PAGE_TOKENS, pages_for
+from tailrace.core.options import OVERHEAD_BYTES, PAGE_TOKENS, pages_for
 from tailrace.core.protocol import Ready, Setup
 from tailrace.core.runs import Run
-from tailrace.models.model import Model, attention_shape
+from tailrace.models.model import Model, cache_shape
 from tailrace.models.source import Source
 from tailrace.scheduler.cost import CostModel
 from tailrace.scheduler.scheduler import Scheduler
 from tailrace.text.vocabulary import Vocabulary
 from tailrace.worker.drafts import Drafter
+from tailrace.worker.preparation import Preparer
 from tailrace.worker.speculation import Speculation
 from tailrace.worker.stepper import Stepper
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
-    from tailrace.text.grammar import Grammars
-
 _USUAL_CACHE_TOKENS = 32768
-_OVERHEAD_BYTES = 200 << 20
 
 
 def load(setup: Setup, progress: Callable[[], None]) -> tuple[Model, Stepper, Ready]:
     options, folder = setup.options, Path(setup.folder)
     backend = Backend(options.threads)
-    source, vocabulary = Source(folder, options.weights), Vocabulary(folder)
+    source = Source(folder, options.weights, options)
+    if source.spec.encoder:
+        raise StartupError(f"{folder} makes embeddings, not text. Give it as the embedding model.")
+    vocabulary = Vocabulary(folder)
     if vocabulary.size > source.spec.vocabulary:
         raise StartupError(
             f"{vocabulary.path} has {vocabulary.size} tokens, but the model has only "
             f"{source.spec.vocabulary}. Check that the files are of one model."
         )
-    context = options.context or source.spec.context
-    if context > source.spec.context:
-        raise StartupError(
-            f"A context of {context} tokens is more than this model's {source.spec.context}. Ask "
-            "for less, or set rope_scaling and max_position_embeddings in its config.json."
-        )
+    context = source.spec.context
     cache_mode = options.cache_mode_for(source.weights)
     sources = [source]
     if options.draft_model:
-        sources.append(_draft_source(Path(options.draft_model), vocabulary))
+        sources.append(_draft_source(Path(options.draft_model), vocabulary, context))
 
-    weight_bytes = sum(each.packed_bytes for each in sources)
-    page_bytes = sum(attention_shape(each.spec, cache_mode).page_bytes for each in sources)
+    weight_bytes = sum(backend.weight_bytes(each.matrices) for each in sources)
+    page_bytes = sum(backend.page_bytes(cache_shape(each.spec, cache_mode)) for each in sources)
     pages = pages_for(options.cache_tokens)
     if not setup.restarted:
         pages = fit_cache(pages, context, weight_bytes, page_bytes, free_memory())
 
     models = [Model(each, backend, cache_mode, pages, progress) for each in sources]
-    costs = [CostModel.from_first_step(_time_step(each, [0], progress)) for each in models]
+    costs = [CostModel.from_first_step(_time_step(each, _trial(1), progress)) for each in models]
     speculation = None
     if options.ngram or options.draft_model:
         # A first step is slow, and a draft that looked too dear to run would never be timed again.
         for (model, cost), count in itertools.product(zip(models, costs, strict=True), (12, 1)):
-            seconds = _time_step(model, [0] * count, progress)
-            cost.observe([Run([0] * count, 0, [0], 1)], seconds, model.attention_seconds)
+            seconds = _time_step(model, _trial(count), progress)
+            cost.observe(_trial(count), seconds, model.attention_seconds)
         drafter = Drafter(models[1], pages, costs[1], vocabulary.size) if models[1:] else None
         speculation = Speculation(costs[0], ngrams=options.ngram, drafter=drafter)
-    thread = ThreadPoolExecutor(1)
-
-    def compiler(grammar: str) -> "Future[LLMatcher]":
-        return thread.submit(_matcher, vocabulary, grammar)
-
     scheduler = Scheduler(pages, options.max_batch, costs[0])
     ready = Ready(
         weights=source.weights,
@@ -85,12 +70,13 @@ def load(setup: Setup, progress: Callable[[], None]) -> tuple[Model, Stepper, Re
         instruction_set=backend.instruction_set,
         warnings=[warning for each in models for warning in each.warnings],
     )
-    return models[0], Stepper(scheduler, vocabulary, backend, compiler, speculation), ready
+    preparer = Preparer(models[0], vocabulary)
+    return models[0], Stepper(scheduler, vocabulary, backend, preparer, speculation), ready
 
 
 def fit_cache(pages: int, context: int, weight_bytes: int, page_bytes: int, free: int) -> int:
     """Checks the pages that were asked for against free memory, or chooses if none were."""
-    needed = weight_bytes + _OVERHEAD_BYTES
+    needed = weight_bytes + OVERHEAD_BYTES
     spare = (free - needed) // page_bytes
     if spare < 2:
         raise StartupError(
@@ -106,31 +92,28 @@ def fit_cache(pages: int, context: int, weight_bytes: int, page_bytes: int, free
     return pages or min(pages_for(max(context, _USUAL_CACHE_TOKENS)), spare // 2)
 
 
-def _draft_source(folder: Path, vocabulary: Vocabulary) -> Source:
+def _draft_source(folder: Path, vocabulary: Vocabulary, context: int) -> Source:
     if not Vocabulary(folder).same_tokens(vocabulary):
         raise StartupError(
             f"The draft model in {folder} has another vocabulary. Choose one of the same family."
         )
-    return Source(folder, "auto")
+    draft = Source(folder, "auto")
+    if draft.spec.learnt_positions and draft.spec.context < context:
+        raise StartupError(
+            f"The draft model in {folder} has only {draft.spec.context} positions. Ask for a "
+            "context of at most that."
+        )
+    return draft
 
 
-def _time_step(model: Model, tokens: list[int], progress: Callable[[], None]) -> float:
+def _trial(tokens: int) -> list[Run]:
+    return [Run([0] * tokens, 0, [0], 1)]
+
+
+def _time_step(model: Model, runs: list[Run], progress: Callable[[], None]) -> float:
     """The first also brings every weight into memory, and proves that the model runs."""
     started = time.perf_counter()
-    model.begin([Run(tokens, 0, [0], 1)])
+    model.begin(runs)
     while not model.advance(0.1):
         progress()
     return time.perf_counter() - started
-
-
-@functools.cache
-def _grammars(vocabulary: Vocabulary) -> "Grammars":
-    from tailrace.text.grammar import Grammars  # Costs time and memory that most runs never need.
-
-    return Grammars(vocabulary)
-
-
-@functools.lru_cache(maxsize=8)
-def _matcher(vocabulary: Vocabulary, grammar: str) -> "LLMatcher":
-    """Each choice works on a copy."""
-    return _grammars(vocabulary).matcher(grammar)

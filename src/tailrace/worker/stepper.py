@@ -1,19 +1,16 @@
 """Commands in, one step at a time, reports out. It never waits and owns no socket or clock."""
 
-from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import msgspec
 
 from tailrace.backends.native import Backend, Floats
-from tailrace.core.protocol import Cancel, Command, Read, Report, Submit
+from tailrace.core.protocol import Cancel, Command, KeepAdapters, Read, Report, Submit
 from tailrace.scheduler.scheduler import Plan, Scheduler
 from tailrace.text.vocabulary import Vocabulary
 from tailrace.worker.generation import Generation, Lane
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
+from tailrace.worker.preparation import Prepared, Preparer
 
 
 class Speculator(Protocol):
@@ -27,44 +24,45 @@ class Stepper:
         scheduler: Scheduler,
         vocabulary: Vocabulary,
         backend: Backend,
-        compile_grammar: Callable[[str], "Future[LLMatcher]"],
+        preparer: Preparer,
         speculator: Speculator | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.report = Report()
         self._vocabulary, self._backend = vocabulary, backend
-        self._compile_grammar, self._speculator = compile_grammar, speculator
+        self._preparer, self._speculator = preparer, speculator
         self._generations: dict[int, Generation] = {}
-        self._compiling: dict[int, tuple[Submit, Future[LLMatcher]]] = {}
+        self._preparing: dict[int, tuple[Submit, Future[Prepared]]] = {}
         self._arrived = False
 
     @property
-    def compiling(self) -> bool:
-        return bool(self._compiling)
+    def preparing(self) -> bool:
+        return bool(self._preparing)
 
     def handle(self, command: Command) -> None:
         """Safe while a plan is being computed: pages that it frees wait for the next plan."""
         match command:
-            case Submit() if command.request.grammar:
-                future = self._compile_grammar(command.request.grammar)
-                self._compiling[command.job] = command, future
+            case Submit() if command.request.grammar or command.request.adapters:
+                self._preparing[command.job] = command, self._preparer.prepare(command.request)
             case Submit():
                 self._start(command, None)
+            case KeepAdapters(adapters):
+                self._preparer.keep_adapters(adapters)
             case Cancel(job):
                 self._release(job)
-            case Read(job, tokens) if job in self._compiling:
-                submit, future = self._compiling[job]
-                self._compiling[job] = msgspec.structs.replace(submit, read=tokens), future
+            case Read(job, tokens) if job in self._preparing:
+                submit, future = self._preparing[job]
+                self._preparing[job] = msgspec.structs.replace(submit, read=tokens), future
             case Read(job, tokens) if generation := self._generations.get(job):
                 generation.read = tokens
                 if generation.job.state == "parked" and not generation.outran_reader:
                     self.scheduler.resume(generation.job)
                     self._arrived = True
 
-    def collect_grammars(self) -> None:
-        """Starts the jobs whose grammars are ready. They are compiled in order."""
-        while self._compiling and (first := next(iter(self._compiling.values())))[1].done():
-            self._start(*self._compiling.pop(first[0].job))
+    def collect_prepared(self) -> None:
+        """Starts the jobs whose grammars and adapters are ready. They are prepared in order."""
+        while self._preparing and (first := next(iter(self._preparing.values())))[1].done():
+            self._start(*self._preparing.pop(first[0].job))
 
     def plan(self) -> Plan:
         self._arrived = False
@@ -121,14 +119,14 @@ class Stepper:
         self.report = Report()
         return report
 
-    def _start(self, submit: Submit, matcher: "Future[LLMatcher] | None") -> None:
+    def _start(self, submit: Submit, prepared: Future[Prepared] | None) -> None:
         try:
             generation = Generation(
                 submit,
                 self.scheduler,
                 self._vocabulary,
                 self._backend,
-                matcher.result() if matcher else None,
+                prepared.result() if prepared else Prepared(),
             )
         except Exception as error:
             self._fail(submit.job, error)
@@ -144,6 +142,6 @@ class Stepper:
     def _release(self, job: int) -> None:
         if generation := self._generations.pop(job, None):
             self.scheduler.remove(generation.job)
-        if compiling := self._compiling.pop(job, None):
-            compiling[1].cancel()
+        if preparing := self._preparing.pop(job, None):
+            preparing[1].cancel()
         self.report.released.append(job)

@@ -11,9 +11,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from tailrace.backends.native import LAYOUT_VERSION, Backend
-from tailrace.models.source import Source
-
 _UNUSED_SECONDS = 30 * 86400
 _WRITE_BYTES = 16 << 20  # Large aligned writes let the kernel keep the file in huge pages.
 
@@ -23,22 +20,25 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TAILRACE_CACHE") or Path(base) / "tailrace")
 
 
-def packed_weights(
-    source: Source, backend: Backend, progress: Callable[[], None], warn: Callable[[str], None]
+def cached(
+    identity: tuple[str, str],
+    size: int,
+    pieces: Callable[[], Iterator[bytes | memoryview]],
+    warn: Callable[[str], None],
 ) -> mmap.mmap:
-    """The source's matrices, packed, one after another."""
+    """The pieces, one after another. A new second half of `identity` supersedes the old."""
 
     def write(file: IO[bytes] | mmap.mmap) -> None:
         pending = bytearray()
-        for piece in source.pack(backend):
-            pending += piece.data
+        for piece in pieces():
+            pending += piece
             if whole := len(pending) // _WRITE_BYTES * _WRITE_BYTES:
                 file.write(pending[:whole])
                 del pending[:whole]
-            progress()
         file.write(pending)
 
-    path, size = _path_for(source), source.packed_bytes
+    digests = (hashlib.sha256(ascii(half).encode()).hexdigest()[:16] for half in identity)
+    path = cache_folder() / f"{'-'.join(digests)}.packed"
     try:
         if not path.exists() or path.stat().st_size != size:
             _make_room(path, size)
@@ -56,17 +56,6 @@ def packed_weights(
     memory = _in_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
     write(memory)
     return memory
-
-
-def _path_for(source: Source) -> Path:
-    def digest(value: object) -> str:
-        return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
-
-    files = [
-        (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in source.tensors.files
-    ]
-    content = digest((LAYOUT_VERSION, files, source.shapes, source.formats))
-    return cache_folder() / f"{digest(source.folder.resolve())}-{source.weights}-{content}.packed"
 
 
 def _make_room(path: Path, size: int) -> None:

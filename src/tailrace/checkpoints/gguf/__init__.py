@@ -1,0 +1,1 @@
+"""llama.cpp's format, read as if it were a Hugging Face folder."""

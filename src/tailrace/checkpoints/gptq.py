@@ -1,0 +1,108 @@
+"""GPTQ and AWQ at 4 bits: a scale and a zero point for each group of inputs."""
+
+import functools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from tailrace.checkpoints.config import tidied, unsupported
+from tailrace.checkpoints.files import read_json, shaped
+from tailrace.checkpoints.safetensors import Tensor, damaged
+from tailrace.checkpoints.tensors import Tensors, fields, read
+from tailrace.core.weights import BLOCK, Band, Blocks, Codes, Weight
+
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+class Scheme(NamedTuple):
+    name: str  # gptq, gptq_v2 or awq.
+    group: int  # -1 is all the inputs.
+
+
+class _Config(Struct):
+    quant_method: str = "gptq"
+    bits: int = 4
+    group_size: int = 128
+    checkpoint_format: str = "gptq"
+    version: str | float | None = None
+
+
+def read_scheme(folder: Path) -> Scheme:
+    path = folder / "config.json"
+    given = read_json(path).get("quantization_config")
+    if not given and (folder / "quant_config.json").exists():
+        given = read_json(path := folder / "quant_config.json")
+        names = {"w_bit": "bits", "q_group_size": "group_size"}
+        given = {"quant_method": "awq"} | {names.get(key, key): given[key] for key in given}
+    elif not given:
+        given = read_json(path := folder / "quantize_config.json")
+    config = shaped(tidied(shaped(given, dict[str, Any], path)), _Config, path)
+    method = config.quant_method
+    kind = (config.version or "gemm") if method == "awq" else config.checkpoint_format
+    if (method, kind) not in (("awq", "gemm"), ("gptq", "gptq"), ("gptq", "gptq_v2")):
+        raise unsupported(path, f"{method} weights in the form {kind!r}")
+    if config.bits != 4:
+        raise unsupported(path, f"{method} weights of {config.bits} bits")
+    if config.group_size != -1 and (config.group_size <= 0 or config.group_size % BLOCK):
+        raise unsupported(path, f"{method} groups of {config.group_size}")
+    return Scheme("awq" if method == "awq" else config.checkpoint_format, config.group_size)
+
+
+class _Stored(NamedTuple):
+    scheme: Scheme
+    words: Tensor
+    zeros: Tensor
+    scales: Tensor
+    order: NDArray[np.int32] | None
+
+    def piece(self, inputs: slice, groups: slice, start: int, stop: int) -> Codes:
+        if self.scheme.name == "awq":
+            codes = self._across(self.words, slice(None), start, stop)
+        else:
+            codes = fields(read(self.words, (slice(None), slice(start, stop))).T, 4)
+        zeros = self._across(self.zeros, groups, start, stop)
+        if self.scheme.name == "gptq":
+            zeros = (zeros + 1) & np.uint8(15)
+        scales = read(self.scales, (groups, slice(start, stop))).T.astype(np.float16)
+        codes = codes[:, inputs if self.order is None else self.order[inputs]]
+        return Codes(codes, scales, -scales, np.ones(zeros.shape, np.int8), zeros)
+
+    def _across(self, tensor: Tensor, lines: slice, start: int, stop: int) -> NDArray[np.uint8]:
+        """From a tensor whose words each hold eight outputs."""
+        nibbles = fields(read(tensor, (lines, slice(start // 8, -(-stop // 8)))), 4)
+        if self.scheme.name == "awq":
+            nibbles = nibbles.reshape(-1, 8)[:, _AWQ_NIBBLES].reshape(nibbles.shape)
+        return nibbles[:, start % 8 :][:, : stop - start].T
+
+
+def matrix(scheme: Scheme, tensors: Tensors, name: str, rows: int, columns: int) -> Weight:
+    size = columns if scheme.group < 0 else scheme.group
+    count = -(-columns // size)
+    shape = (columns, rows // 8) if scheme.name == "awq" else (columns // 8, rows)
+    words = tensors.get(f"{name}.qweight", shape, ("I32",))
+    if rows % 8 or columns % BLOCK:
+        raise unsupported(words.path, f"a quantised {name} of {rows} by {columns}")
+    zeros = tensors.get(f"{name}.qzeros", (count, rows // 8), ("I32",))
+    scales = tensors.get(f"{name}.scales", (count, rows), ("F16", "BF16"))
+
+    order = None
+    if f"{name}.g_idx" in tensors:
+        given = read(tensors.get(f"{name}.g_idx", (columns,), ("I32",)))
+        regular = np.arange(columns) // size
+        if not np.array_equal(np.sort(given), regular):
+            raise damaged(words.path, f"{name}.g_idx does not make groups of {size}")
+        if not np.array_equal(given, regular):
+            order = np.argsort(given, kind="stable").astype(np.int32)
+
+    stored, whole = _Stored(scheme, words, zeros, scales, order), columns // size * size
+    bands = []
+    for first, last in ((0, whole), (whole, columns)):  # The last group may be shorter.
+        if group := min(size, last - first):
+            layout = Blocks(4, group, subgroup=group, minimums=True, nibbles=True)
+            groups = slice(first // size, -(-last // size))
+            piece = functools.partial(stored.piece, slice(first, last), groups)
+            bands.append(Band(layout, last - first, piece))
+    return Weight(rows, columns, tuple(bands), order)

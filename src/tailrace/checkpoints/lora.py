@@ -1,0 +1,104 @@
+"""LoRA adapters in PEFT's format, matched to a model without reading their weights."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from tailrace.checkpoints.architectures import FAMILIES
+from tailrace.checkpoints.config import tidied, unsupported
+from tailrace.checkpoints.files import read_json, shaped
+from tailrace.checkpoints.naming import places
+from tailrace.checkpoints.safetensors import FLOATS, Tensor, read_header
+from tailrace.checkpoints.spec import OUTPUT, ROUTER, ModelSpec
+from tailrace.core.errors import StartupError
+
+FILES = ("adapter_config.json", "adapter_model.safetensors")
+_MOST_RANK = 1024
+# Each changes the maths, or changes the model under the adapter.
+_VARIANTS = ("use_dora", "use_qalora", "lora_bias", "layer_replication", "alora_invocation_tokens")
+
+
+class Pair(NamedTuple):
+    """It adds factor * second[rows] @ first @ input."""
+
+    first: Tensor
+    second: Tensor
+    rows: slice
+    factor: float
+
+
+class _Config(Struct):
+    peft_type: str = "lora"
+    lora_alpha: float = 8
+    alpha_pattern: dict[str, float] = {}
+    use_rslora: bool = False
+
+
+def stamp_of(folder: Path) -> str:
+    """It changes when the adapter does."""
+    found = ((folder / name).stat() for name in FILES)
+    return " ".join(f"{each.st_size}:{each.st_mtime_ns}" for each in found)
+
+
+def read_pairs(folder: Path, spec: ModelSpec) -> dict[str, Pair]:
+    """By the name of the matrix that each adds to."""
+    config = _read_config(folder / FILES[0])
+    path = folder / FILES[1]
+    left = {t.name.removeprefix("base_model.model."): t for t in read_header(path)}
+    stored, pairs = dict(left), {}
+    shapes = {
+        name: shape
+        for name, shape in spec.matrix_shapes().items()
+        if ".layers." in name and ".experts." not in name and not name.endswith(ROUTER)
+    }
+    for name, (rows, columns) in (shapes | {OUTPUT: (spec.vocabulary, spec.width)}).items():
+        for place in places(spec, name, rows, FAMILIES[spec.family].spellings):
+            keys = [f"{place.name}.lora_{half}.weight" for half in "AB"]
+            if not all(key in stored for key in keys):
+                continue
+            first, second = (stored[key] for key in keys)
+            rank = first.shape[0] if first.shape else 0
+            fits = (first.shape, second.shape) == ((rank, columns), (*place.shape, rank))
+            if not (fits and 0 < rank <= _MOST_RANK and {first.dtype, second.dtype} <= {*FLOATS}):
+                raise StartupError(
+                    f"{place.name} in {path} is {second.dtype} {list(second.shape)} by "
+                    f"{list(first.shape)}, but the model's is {[*place.shape, columns]}. Check "
+                    "that the adapter was trained on this model."
+                )
+            factor = _alpha(config, place.name) / (rank**0.5 if config.use_rslora else rank)
+            pair = Pair(first, second, slice(place.first, place.first + rows), factor)
+            pairs[spec.output_name if name == OUTPUT else name] = pair
+            for key in keys:
+                left.pop(key, None)
+            break
+    if left or not pairs:
+        raise StartupError(
+            f"{path} holds {next(iter(left), 'nothing')}, which is not a LoRA pair for this "
+            "model's attention, dense MLP or output layer."
+        )
+    return pairs
+
+
+def _read_config(path: Path) -> _Config:
+    values: dict[str, Any] = tidied(read_json(path))
+    config = shaped(values, _Config, path)
+    if config.peft_type != "lora":
+        raise unsupported(path, f"the adapter type {config.peft_type!r}")
+    for variant in _VARIANTS:
+        if values.get(variant):
+            raise unsupported(path, variant)
+    for pattern in config.alpha_pattern:
+        try:
+            re.compile(rf"(.*\.)?({pattern})")
+        except re.error:
+            raise unsupported(path, f"the alpha pattern {pattern!r}") from None
+    return config
+
+
+def _alpha(config: _Config, layer: str) -> float:
+    for pattern, alpha in config.alpha_pattern.items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", layer):
+            return alpha
+    return config.lora_alpha

@@ -1,0 +1,63 @@
+"""Where each tensor of a safetensors file lies."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from tailrace.checkpoints.files import REPAIR, shaped
+from tailrace.core.errors import StartupError
+
+_MAX_HEADER_BYTES = 100 << 20
+ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "I16": 2, "I32": 4}
+FLOATS = ("BF16", "F16", "F32")
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Tensor(msgspec.Struct, frozen=True):
+    """Its bytes are known to be within the file."""
+
+    name: str
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[Count, ...]
+    data_offsets: tuple[Count, Count]
+
+
+def read_header(path: Path) -> list[Tensor]:
+    if not path.exists():
+        raise StartupError(
+            f"{path} is missing, and only safetensors and GGUF are read: never a pickle. {REPAIR}"
+        )
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            if length > min(size, _MAX_HEADER_BYTES):
+                raise ValueError
+            header = msgspec.json.decode(file.read(length), type=dict[str, Any])
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            raise StartupError(f"{path} is truncated, or is not safetensors. {REPAIR}") from None
+    header.pop("__metadata__", None)
+    tensors = []
+    for name, entry in shaped(header, dict[str, _Entry], path).items():
+        start, end = (8 + length + offset for offset in entry.data_offsets)
+        if end > size:
+            raise StartupError(f"{path} is truncated: {name} ends past its {size} bytes. {REPAIR}")
+        item = ITEM_BYTES.get(entry.dtype)
+        if item and end - start != math.prod(entry.shape) * item:
+            raise damaged(path, f"{name} has the wrong size")
+        tensors.append(Tensor(name, path, entry.dtype, entry.shape, start))
+    return tensors
+
+
+def damaged(path: Path, what: str) -> StartupError:
+    return StartupError(f"{path} is damaged: {what}. {REPAIR}")

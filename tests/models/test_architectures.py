@@ -1,0 +1,134 @@
+"""Each architecture against `transformers`, on checkpoints that it saved."""
+
+import asyncio
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import tailrace
+from tailrace.backends.native import Backend
+from tailrace.checkpoints.architectures import read_spec
+from tailrace.checkpoints.locate import locate
+from tailrace.core.options import Options
+from tailrace.models.convert import convert
+from tailrace.models.model import Model
+from tailrace.models.source import Source
+from tailrace.text.tokenizer import Tokenizer
+from tailrace.text.vocabulary import Vocabulary
+from tests.support.families import FAMILIES, VOCABULARY, save_family
+from tests.support.models import load_oracle, oracle_logits, our_logits, save_random
+
+TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 330).tolist()
+CHUNKS = [1, 38, 2, 1, 200, 13, 1, 1, 40, 32, 1]
+
+
+def exact(folder, backend, **options):
+    return Model(Source(folder, "f32", Options(**options)), backend, "f32", 11)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_past_the_window_and_across_chunks(tmp_path, backend, family):
+    expected = oracle_logits(save_family(tmp_path, family), TOKENS)
+    whole = our_logits(exact(tmp_path, backend), TOKENS)
+    assert np.abs(whole - expected).max() < 1e-3
+    assert np.array_equal(our_logits(exact(tmp_path, Backend(3)), TOKENS, CHUNKS), whole)
+
+    convert(Source(tmp_path, "q8"), tmp_path / "converted", backend, lambda: None)
+    quantised = our_logits(Model(Source(tmp_path, "q8"), backend, "q8", 11), TOKENS)
+    converted = Model(Source(tmp_path / "converted", "auto"), backend, "q8", 11)
+    assert np.array_equal(our_logits(converted, TOKENS, CHUNKS), quantised)
+    assert np.median(np.abs(quantised - expected)) < 0.1 * expected.std()
+
+
+def test_real_gpt2(backend):
+    folder = locate("openai-community/gpt2")
+    text = "The miller walks the length of the channel each autumn, with a rake. " * 4
+    tokens = Tokenizer(Vocabulary(folder)).encode(text, add_special_tokens=True)
+    expected = oracle_logits(load_oracle(folder), tokens)
+    difference = our_logits(exact(folder, backend), tokens) - expected
+    assert np.abs(difference).max() < 5e-5 * np.abs(expected).max()  # They reach the hundreds.
+
+
+def test_experts_saved_as_stacks(tmp_path, backend):
+    oracle = save_family(tmp_path, "mixtral")
+    stacked = {name: tensor.numpy() for name, tensor in oracle.state_dict().items()}
+    assert any(tensor.ndim == 3 for tensor in stacked.values())
+    save_file(stacked, tmp_path / "model.safetensors")
+    difference = our_logits(exact(tmp_path, backend), TOKENS) - oracle_logits(oracle, TOKENS)
+    assert np.abs(difference).max() < 1e-3
+
+
+def linear(factor, theta=10000.0):
+    return {"rope_parameters": {"rope_type": "linear", "factor": factor, "rope_theta": theta}}
+
+
+@pytest.mark.parametrize(
+    ("family", "saved", "options", "meant"),
+    [
+        ("llama", linear(2.0), {"rope_scale": 4.0, "context": 9000}, linear(4.0)),
+        ("llama", {}, {"rope_alpha": 3.0}, linear(1.0, 10000 * 3 ** (16 / 14))),
+        ("mixtral", {}, {"num_experts_per_token": 3}, {"num_experts_per_tok": 3}),
+    ],
+)
+def test_options_override_the_checkpoint(tmp_path, backend, family, saved, options, meant):
+    expected = oracle_logits(save_family(tmp_path / "meant", family, **meant), TOKENS)
+    save_family(tmp_path, family, **saved)
+    assert np.abs(our_logits(exact(tmp_path, backend, **options), TOKENS) - expected).max() < 1e-3
+    assert np.abs(our_logits(exact(tmp_path, backend), TOKENS) - expected).max() > 0.1
+
+
+def test_long_rope_follows_the_context(tmp_path, backend):
+    expected = oracle_logits(save_family(tmp_path, "phi3"), TOKENS[:60])
+    ours = our_logits(exact(tmp_path, backend, context=64), TOKENS[:60])
+    assert np.abs(ours - expected).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("gpt2", {"rope_alpha": 2.0}, "has no RoPE"),
+        ("llama", {"num_experts_per_token": 2}, "has 0 experts"),
+        ("mixtral", {"num_experts_per_token": 5}, "has 4 experts"),
+    ],
+)
+def test_an_override_that_cannot_apply_is_refused(tmp_path, family, options, message):
+    save_family(tmp_path, family)
+    with pytest.raises(tailrace.StartupError, match=message):
+        Source(tmp_path, "auto", Options(**options))
+
+
+def test_configs_as_older_releases_wrote_them(tmp_path):
+    def spec_of(**config):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return read_spec(tmp_path)
+
+    sizes = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 12}
+    scaling = {"factor": 8.0, "rope_type": "linear"}
+    gemma = spec_of(
+        model_type="gemma3", text_config=sizes | {"rope_scaling": scaling, "sliding_window": 1024}
+    )
+    layers = [(layer.window, layer.rope.rope_theta, layer.rope.factor) for layer in gemma.layers]
+    assert layers == ([(1024, 1e4, 1)] * 5 + [(0, 1e6, 8)]) * 2
+    assert (gemma.heads, gemma.kv_heads, gemma.head_dim, gemma.tied) == (8, 4, 256, True)
+
+    sizes |= {"model_type": "mistral", "vocab_size": 9, "num_attention_heads": 20}
+    assert spec_of(**sizes).layers[0].window == 4096
+    assert spec_of(**sizes, sliding_window=None).layers[0].window == 0
+
+
+async def test_a_window_with_prefix_reuse_and_pre_emption(tmp_path):
+    import torch
+
+    oracle = save_random(tmp_path, family="mistral", sliding_window=40)
+    prompts = [[*TOKENS[:100], token] for token in range(4)]
+    greedy = {"max_tokens": 90, "temperature": 0, "ignore_eos": True}
+    async with tailrace.Engine(tmp_path, weights="f32", cache_tokens=384) as engine:
+        await engine.generate(TOKENS[:100], max_tokens=1)
+        # Each grows to three pages of its own beside three shared ones, and there are twelve.
+        results = await asyncio.gather(*(engine.generate(each, **greedy) for each in prompts))
+    for prompt, result in zip(prompts, results, strict=True):
+        assert result.usage.cached_tokens == 96
+        logits = oracle(torch.tensor([prompt + result.token_ids])).logits[0, len(prompt) - 1 : -1]
+        assert result.token_ids == logits.argmax(-1).tolist()

@@ -1,0 +1,48 @@
+"""A small random model of each architecture, with all its unusual features on."""
+
+import copy
+
+from tests.support.models import save_random
+
+VOCABULARY = 301
+_NO_SPECIAL = {"pad_token_id": None, "bos_token_id": None}
+_WINDOW = {"sliding_window": 40}
+_GEMMA = _WINDOW | {"head_dim": 32, "query_pre_attn_scalar": 24, "tie_word_embeddings": True}
+_GEMMA3 = _GEMMA | {
+    "num_hidden_layers": 3,
+    "sliding_window_pattern": 3,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0] * 6,
+    "long_factor": [1.0, 1.5, 2.0, 4.0, 7.0, 9.0],
+}
+
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": _WINDOW,
+    "mixtral": {"num_local_experts": 4},
+    "qwen2": _WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": {"head_dim": 32},
+    "qwen3_moe": {
+        "num_hidden_layers": 3,
+        "num_experts": 5,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "mlp_only_layers": [1],
+    },
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
+    "gemma3_text": _GEMMA3,
+    "gemma3": _GEMMA3,
+    "phi3": {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 64},
+    "smollm3": _WINDOW | {"no_rope_layer_interval": 2, "use_sliding_window": True},
+    "gpt2": {"max_position_embeddings": 512, "tie_word_embeddings": True},
+}
+
+
+def save_family(folder, family, **changes):
+    """Returns the oracle."""
+    config = {"vocabulary": VOCABULARY} | _NO_SPECIAL | copy.deepcopy(FAMILIES[family]) | changes
+    return save_random(folder, family=family, **config)

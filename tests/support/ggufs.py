@@ -1,0 +1,141 @@
+"""Writes GGUF files with the `gguf` package, named and arranged as llama.cpp's converter does."""
+
+import json
+import re
+
+import gguf
+import numpy as np
+
+from tailrace.checkpoints.gguf.blocks import TYPES
+
+QUANTISED = list(TYPES)
+_ARCHITECTURES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "qwen3_moe": "qwen3moe",
+    "gemma3_text": "gemma3",
+}
+_FACTOR_OFFSETS = {
+    "Q4_1": (0, 2),
+    "Q5_1": (0, 2),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
+    "Q4_K": (0, 2),
+    "Q5_K": (0, 2),
+    "Q6_K": (208,),
+}
+
+
+def random_blocks(kind, rows, columns, generator):
+    """Any codes, with finite factors that make weights of about 0.1."""
+    enum = gguf.GGMLQuantizationType[kind]
+    weights, size = gguf.GGML_QUANT_SIZES[enum]
+    blocks = generator.integers(0, 256, (rows * columns // weights, size), np.uint8)
+    factors = {
+        at: generator.uniform(-1, 1, (len(blocks), 1)) for at in _FACTOR_OFFSETS.get(kind, (0,))
+    }
+    spread = 0.1
+    for _ in range(2):
+        for at, values in factors.items():
+            blocks[:, at : at + 2] = (values * 0.1 / spread).astype("<f2").view(np.uint8)
+        spread = gguf.dequantize(blocks, enum).std()
+    return blocks.reshape(rows, -1)
+
+
+def save_gguf(path, model, tokeniser, encode=None, **splitting):
+    """`encode` may turn a matrix into (bytes, type). `tokeniser` is a folder, or None."""
+    config = model.config
+    architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
+    writer = gguf.GGUFWriter(path, architecture, **splitting)
+    _add_config(writer, config)
+    if tokeniser:
+        _add_tokeniser(writer, tokeniser)
+    enum = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(enum, config.num_hidden_layers)
+    for name, values in _tensors(model, architecture):
+        stored = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        if architecture.startswith("gemma") and "pre_feedforward" in name:
+            stored = re.sub(r"\w+(?=\.weight)", "ffn_norm", stored)
+        data, kind = encode(values) if encode and values.ndim > 1 else (values, "F32")
+        writer.add_tensor(
+            stored, np.ascontiguousarray(data), raw_dtype=gguf.GGMLQuantizationType[kind]
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _tensors(model, architecture):
+    config = model.config
+    for name, parameter in model.named_parameters():
+        values = parameter.detach().numpy()
+        if architecture in ("llama", "smollm3") and re.search("[qk]_proj", name):
+            half = config.hidden_size // config.num_attention_heads // 2
+            values = (
+                values.reshape(-1, 2, half, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
+            )
+        elif architecture.startswith("gemma") and "norm" in name:
+            values = values + 1
+        elif architecture == "gpt2" and re.search(r"\.c_\w+\.weight", name):
+            values = values.T
+        if name.endswith("experts.gate_up_proj"):
+            for part, each in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
+                yield name.replace("gate_up", part) + ".weight", each
+        else:
+            yield name + ".weight" * name.endswith("_proj"), values
+    rope = getattr(config, "rope_parameters", {})
+    for length in ("short", "long"):
+        if factors := rope.get(f"{length}_factor"):
+            yield f"rope_factors_{length}.weight", np.array(factors, np.float32)
+
+
+def _add_config(writer, config):
+    def given(name):
+        return getattr(config, name, None)
+
+    rope = given("rope_parameters") or {}
+    rope = rope.get("full_attention", rope)
+    head = given("head_dim") or config.hidden_size // config.num_attention_heads
+    scaled = rope.get("rope_type") == "linear"
+    for add, value in (
+        (writer.add_block_count, config.num_hidden_layers),
+        (writer.add_context_length, config.max_position_embeddings),
+        (writer.add_embedding_length, config.hidden_size),
+        (writer.add_feed_forward_length, given("intermediate_size")),
+        (writer.add_head_count, config.num_attention_heads),
+        (writer.add_head_count_kv, given("num_key_value_heads")),
+        (writer.add_key_length, given("head_dim")),
+        (writer.add_layer_norm_rms_eps, given("rms_norm_eps")),
+        (writer.add_layer_norm_eps, given("layer_norm_epsilon")),
+        (writer.add_sliding_window, given("sliding_window")),
+        (writer.add_attn_logit_softcapping, given("attn_logit_softcapping")),
+        (writer.add_final_logit_softcapping, given("final_logit_softcapping")),
+        (writer.add_expert_count, given("num_local_experts")),
+        (writer.add_expert_used_count, given("num_experts_per_tok")),
+        (writer.add_expert_feed_forward_length, given("moe_intermediate_size")),
+        (writer.add_rope_freq_base, rope.get("rope_theta")),
+        (writer.add_rope_dimension_count, int(head * rope.get("partial_rotary_factor", 1))),
+        (writer.add_rope_scaling_type, scaled and gguf.RopeScalingType.LINEAR),
+        (writer.add_rope_scaling_factor, scaled and rope["factor"]),
+        (writer.add_rope_scaling_orig_ctx_len, given("original_max_position_embeddings")),
+        (writer.add_rope_scaling_attn_factors, rope.get("attention_factor")),
+    ):
+        if value:
+            add(value)
+
+
+def _add_tokeniser(writer, folder):
+    file = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary, special = file["model"]["vocab"], {each["id"] for each in file["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    writer.add_token_types([3 if token in special else 1 for token in range(len(vocabulary))])
+    merges = file["model"]["merges"]
+    writer.add_token_merges([each if isinstance(each, str) else " ".join(each) for each in merges])
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    writer.add_chat_template(
+        json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    )
