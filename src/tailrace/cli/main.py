@@ -17,6 +17,7 @@ COMMANDS = {
     "chat": "Chat with a model in the terminal.",
     "batch": "Answer a file of requests.",
     "bench": "Measure speed as clients grow.",
+    "inspect": "Show what a model is, and the memory it needs.",
     "convert": "Quantise a model into a folder.",
     "perplexity": "Measure what quantising costs.",
 }
