@@ -20,8 +20,9 @@ from tailrace.core.errors import (
 
 if TYPE_CHECKING:
     from tailrace import server as server
-    from tailrace.core.outputs import Delta, Result, Snapshot
+    from tailrace.core.outputs import Delta, Embeddings, Result, Snapshot
     from tailrace.engine.blocking import BlockingEngine, BlockingJob
+    from tailrace.engine.embedder import Embedder
     from tailrace.engine.engine import Engine
     from tailrace.engine.job import Job
 
@@ -31,6 +32,8 @@ __all__ = [
     "Cancelled",
     "ContextLengthExceeded",
     "Delta",
+    "Embedder",
+    "Embeddings",
     "Engine",
     "EngineUnavailable",
     "GenerationError",
@@ -49,6 +52,8 @@ _HOMES = {
     "BlockingEngine": "engine.blocking",
     "BlockingJob": "engine.blocking",
     "Delta": "core.outputs",
+    "Embedder": "engine.embedder",
+    "Embeddings": "core.outputs",
     "Engine": "engine.engine",
     "Job": "engine.job",
     "Result": "core.outputs",

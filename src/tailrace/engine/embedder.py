@@ -1,0 +1,176 @@
+"""Embeddings, from a small model in a process of its own."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from tailrace.checkpoints.architectures import read_spec
+from tailrace.checkpoints.locate import locate, name_of
+from tailrace.checkpoints.pooling import read_pooling
+from tailrace.core.errors import (
+    EngineUnavailable,
+    GenerationError,
+    InvalidRequest,
+    QueueFull,
+    StartupError,
+)
+from tailrace.core.options import ENCODER_TEXTS, MAX_STEP_TOKENS
+from tailrace.core.outputs import Embeddings
+from tailrace.core.protocol import Encode, Encoded
+from tailrace.engine.child import Respondent
+from tailrace.engine.prompts import copied
+from tailrace.engine.threads import in_daemon_thread
+from tailrace.text.tokenizer import open_tokenizer
+
+MOST_TEXTS = 2048
+_MOST_CALLS = 256
+_BATCH_SECONDS = 30.0
+_LOAD_SECONDS = 120.0
+_CHARACTERS_PER_TOKEN = 128  # More than any token has, so that cutting there changes nothing.
+
+
+class _Reader:
+    """Cuts each text to the model's length, as sentence-transformers does."""
+
+    def __init__(self, model: str) -> None:
+        self.folder = locate(model)
+        spec = read_spec(self.folder)
+        if not spec.encoder:
+            raise StartupError(
+                f"{model} is a {spec.family} model. Embeddings need a BERT one, such as "
+                "sentence-transformers/all-MiniLM-L6-v2."
+            )
+        pooling = read_pooling(self.folder)
+        self.dimensions = spec.width
+        self._most = min(pooling.most_tokens, spec.context, MAX_STEP_TOKENS)
+        self._lower_case = pooling.lower_case
+        self._tokenizer = open_tokenizer(self.folder)
+        self._tokenizer.enable_truncation(self._most)
+
+    def tokens(self, texts: list[str]) -> list[list[int]]:
+        cut = [text[: self._most * _CHARACTERS_PER_TOKEN].strip() for text in texts]
+        cased = [text.lower() for text in cut] if self._lower_case else cut
+        return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(cased)]
+
+
+class _Running(NamedTuple):
+    reader: _Reader
+    turn: asyncio.Lock
+
+
+class Embedder:
+    """A BERT-family sentence-transformers model. Calls take turns, a batch at a time."""
+
+    def __init__(self, model: str | os.PathLike[str], *, threads: int = 0) -> None:
+        if type(threads) is not int or not 0 <= threads <= 1024:
+            raise StartupError("threads: it must be a number from 0 to 1024")
+        self._model, self._threads = os.fspath(model), threads
+        self.name = name_of(self._model)
+        self._running: _Running | None = None
+        self._closed = False
+        self._process: Respondent[Encoded] | None = None
+        self._batch: asyncio.Task[list[list[float]]] | None = None
+        self._calls = 0
+
+    @property
+    def dimensions(self) -> int:
+        return self._open().reader.dimensions
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def start(self) -> None:
+        """Downloads the model if need be, and loads it. Raises StartupError."""
+        if self._running or self._closed:
+            raise EngineUnavailable("An embedder starts once. Make a new one.")
+        try:
+            reader = await in_daemon_thread(lambda: _Reader(self._model))
+            self._running = _Running(reader, asyncio.Lock())
+            await self.embed([""])
+        except BaseException as error:
+            await self.close()
+            if isinstance(error, GenerationError | OSError):
+                raise StartupError(str(error)) from None
+            raise
+
+    async def close(self) -> None:
+        """Calls that are under way end with EngineUnavailable."""
+        self._closed = True
+        if self._process:
+            self._process.child.kill()
+        if self._batch:
+            await asyncio.wait([self._batch])
+        if self._process:
+            await self._process.child.stop()
+
+    async def embed(self, texts: Sequence[str]) -> Embeddings:
+        """A vector for each text. Cancelling the task gives up the batches that are left."""
+        texts = copied(texts, list[str], "input")
+        if not 0 < len(texts) <= MOST_TEXTS:
+            raise InvalidRequest(f"it must hold from 1 to {MOST_TEXTS} texts", "input")
+        if self._calls >= _MOST_CALLS:
+            raise QueueFull(f"{self._calls} calls wait for embeddings. Try again shortly.")
+        self._calls += 1
+        try:
+            vectors, count = list[list[float]](), 0
+            for start in range(0, len(texts), ENCODER_TEXTS):
+                for batch in _batches(await self._tokens(texts[start : start + ENCODER_TEXTS])):
+                    vectors += await self._in_turn(batch)
+                    count += sum(map(len, batch))
+            return Embeddings(vectors=vectors, tokens=count)
+        finally:
+            self._calls -= 1
+
+    def _open(self) -> _Running:
+        if self._closed or self._running is None:
+            raise EngineUnavailable("The embedding model is not loaded.")
+        return self._running
+
+    async def _tokens(self, texts: list[str]) -> list[list[int]]:
+        reader, turn = self._open()
+        async with turn:
+            return await asyncio.to_thread(reader.tokens, texts)
+
+    async def _in_turn(self, batch: list[list[int]]) -> list[list[float]]:
+        async with self._open().turn:
+            if self._batch:  # That of a caller who left, which must not be taken for ours.
+                await asyncio.wait([self._batch])
+            self._batch = asyncio.create_task(self._encode(batch))
+            self._batch.add_done_callback(lambda task: task.cancelled() or task.exception())
+            return await asyncio.shield(self._batch)
+
+    async def _encode(self, batch: list[list[int]]) -> list[list[float]]:
+        """A process that has died or frozen is replaced, and the batch is tried once more."""
+        for _ in range(2):
+            task, seconds = (
+                Encode(str(self._open().reader.folder), self._threads, batch),
+                _BATCH_SECONDS,
+            )
+            if self._process is None:
+                self._process, seconds = (
+                    Respondent("tailrace.worker.encoder", Encoded),
+                    _LOAD_SECONDS,
+                )
+                await self._process.child.connect()
+            if answer := await self._process.ask(task, seconds):
+                if answer.error:
+                    raise GenerationError(answer.error)
+                return answer.vectors
+            fate = await self._process.child.stop()
+            self._process = None
+        self._open()
+        raise GenerationError(f"The embedding model's process {fate}, twice on these texts.")
+
+
+def _batches(texts: list[list[int]]) -> list[list[list[int]]]:
+    batches: list[list[list[int]]] = [[]]
+    for tokens in texts:
+        if sum(map(len, batches[-1])) + len(tokens) > MAX_STEP_TOKENS:
+            batches.append([])
+        batches[-1].append(tokens)
+    return batches
