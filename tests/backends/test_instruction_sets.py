@@ -4,7 +4,6 @@ import os
 import platform
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,9 +12,8 @@ from tailrace import StartupError
 from tailrace.backends import _native
 from tailrace.backends.native import Backend
 from tailrace.core.options import PAGE_TOKENS
+from tests.support import builds
 
-ROOT = Path(__file__).parents[2]
-CMAKE = shutil.which("cmake", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 ON_X86 = platform.machine() == "x86_64"
 
 
@@ -25,10 +23,7 @@ def need(present, package):
 
 
 def build(name, target, *options):
-    folder = ROOT / "build" / name
-    subprocess.run([CMAKE, "-S", ROOT, "-B", folder, *options], check=True)
-    subprocess.run([CMAKE, "--build", folder, "--parallel", "2", "--target", target], check=True)
-    return folder / "tests" / "native" / target
+    return builds.build(name, target, *options) / "tests" / "native" / target
 
 
 def checked_sets(*command):

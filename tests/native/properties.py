@@ -1,0 +1,216 @@
+"""Seeded properties of the readers and kernels. test_sanitisers.py runs them in a sanitised build."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.numpy import save_file
+
+from tailrace import StartupError
+from tailrace.backends import _native
+from tailrace.backends.interface import CacheShape, Linear, Load, Segment
+from tailrace.backends.native import Backend
+from tailrace.checkpoints.architectures import FAMILIES, read_spec
+from tailrace.checkpoints.dequantise import rows_of
+from tailrace.checkpoints.gguf.blocks import TYPES
+from tailrace.checkpoints.locate import locate
+from tailrace.core.runs import Run
+from tailrace.core.weights import Band, Blocks, Codes, Plain, Trellis, Weight
+from tailrace.models.model import Model
+from tailrace.models.source import Source
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+SEEDS = sorted(Path(os.environ["SEED_MODELS"]).iterdir())
+BEST = _native.instruction_sets()[-1]
+generators = st.integers(0, 2**32).map(np.random.default_rng)
+
+
+@pytest.fixture(autouse=True)
+def each_matrix_on_the_heap(monkeypatch):
+    """The sanitiser cannot see a read that strays within one mapped file."""
+    mapped = np.frombuffer
+    monkeypatch.setattr(np, "frombuffer", lambda *given: mapped(*given).copy())
+
+
+block_layouts = st.one_of(
+    st.sampled_from([layout for layout, _ in TYPES.values()]),
+    st.builds(Blocks, st.sampled_from([2, 3, 4, 5, 6, 8]), st.sampled_from([32, 64, 96, 288])),
+    st.builds(Blocks, st.sampled_from([4, 6, 8]), rotated=st.just(True)),
+    st.sampled_from([32, 160]).map(lambda size: Blocks(4, size, size, True, True)),
+)
+
+
+def random_band(layout, rows, columns, generator):
+    def halves(scale):
+        return (generator.uniform(-1, 1, (rows, columns // layout.group)) * scale).astype("f2")
+
+    if isinstance(layout, Plain):
+        whole = generator.integers(-99, 99, (rows, columns)).astype("f4")
+    elif isinstance(layout, Trellis):
+        whole = generator.integers(
+            0, 2**32, (rows // 16, columns // 16, 4 * layout.half_bits), "u4"
+        )
+    else:
+        small = (rows, columns // (layout.subgroup or 1))
+        low, high = (0, 16) if layout.nibbles else (-128, 128)
+        whole = Codes(
+            generator.integers(0, 2**layout.bits, (rows, columns), "u1"),
+            halves(1),
+            halves(9) if layout.minimums else None,
+            generator.integers(low, high, small, "i1") if layout.subgroup else None,
+            generator.integers(0, high, small, "u1")
+            if layout.subgroup and layout.minimums
+            else None,
+        )
+    return Band(layout, columns, lambda start, stop: whole)
+
+
+@st.composite
+def weights(draw):
+    generator, rows = draw(generators), draw(st.integers(1, 140))
+    kind = draw(st.sampled_from(["blocks", "blocks", "trellis", "plain"]))
+    if kind == "blocks":
+        bands = tuple(
+            random_band(layout, rows, layout.group * draw(st.integers(1, 3)), generator)
+            for layout in draw(st.lists(block_layouts, min_size=1, max_size=3))
+        )
+        columns = sum(band.columns for band in bands)
+        order = generator.permutation(columns).astype("i4") if draw(st.booleans()) else None
+        return Weight(rows, columns, bands, order)
+    columns = draw(st.integers(1, 300))
+    if kind == "plain":
+        layout = Plain(draw(st.sampled_from(["f32", "f16", "bf16"])))
+        return Weight(rows, columns, (random_band(layout, rows, columns, generator),))
+    rate = draw(st.sampled_from([2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16]))
+    layout = Trellis(rate, draw(st.sampled_from(["3inst", "mcg", "mul1"])))
+    outputs, inputs = rows + -rows % 128, columns + -columns % 128
+    factors = (generator.uniform(-1, 1, size).astype("f4") for size in (inputs, outputs))
+    return Weight(rows, columns, (random_band(layout, outputs, inputs, generator),), None, *factors)
+
+
+def product(instruction_set, weight, inputs, chunks):
+    table = Weight(*inputs.shape, (Band(Plain("f32"), inputs.shape[1], lambda *_: inputs),))
+    cache, identity = CacheShape(1, 1, 1, 16, "f16"), ("", os.urandom(8).hex())
+    load = Load({"table": table, "layer": weight}, identity, cache, 1, lambda: None, pytest.fail)
+    program = Backend(2, instruction_set).load(load)
+    output = program.linear(program.embed("table", 1.0, None), Linear([Segment("layer")]))
+    rows = []
+    for tokens in chunks:
+        program.begin([Run(tokens.tolist(), 0, [0], len(tokens))])
+        assert program.advance(float("inf"))
+        rows.append(program.rows(output).copy())
+    return np.concatenate(rows)
+
+
+@settings(max_examples=120)
+@given(weights(), st.integers(1, 20), generators)
+def test_a_layer_is_its_matrix_on_every_set_and_in_any_batch(weight, count, generator):
+    inputs, tokens = generator.standard_normal((count, weight.columns), "f4"), np.arange(count)
+    matrix = rows_of(weight, 0, weight.rows)
+    whole = product(BEST, weight, inputs, [tokens])
+    if weight.input_factors is None:  # 8-bit inputs each stray by about a hundredth.
+        share = 0.1 if isinstance(weight.bands[0].layout, Blocks) else 1e-4
+        error = share * np.linalg.norm(matrix, axis=1)
+    else:  # The kernels leave out a codebook's last rounding.
+        spread = np.linalg.norm(weight.input_factors[: weight.columns])
+        error = 0.005 * spread * np.abs(weight.output_factors[: weight.rows])
+    assert (np.abs(whole - inputs @ matrix.T) <= error).all()
+    assert np.array_equal(
+        product(BEST, weight, inputs, np.array_split(tokens, min(count, 4))), whole
+    )
+    assert np.array_equal(product("scalar", weight, inputs, [tokens[:2]]), whole[:2])
+
+
+@st.composite
+def configs(draw):
+    def one_of(*values):
+        return draw(st.sampled_from(values))
+
+    kv_heads, experts = one_of(1, 2), one_of(1, 3, 33)
+    return {
+        "model_type": one_of(*sorted(FAMILIES.keys() - {"bert", "gpt2"})),
+        "vocab_size": one_of(1, 33, 70),
+        "hidden_size": one_of(32, 96),
+        "intermediate_size": one_of(32, 64),
+        "num_hidden_layers": one_of(1, 2),
+        "num_attention_heads": kv_heads * one_of(1, 2, 5),
+        "num_key_value_heads": kv_heads,
+        "head_dim": one_of(32, 96),
+        "partial_rotary_factor": one_of(1, 0.3),
+        "sliding_window": one_of(1, 7, 33, 257),
+        "attention_bias": one_of(False, True),
+        "num_experts": experts,
+        "num_experts_per_tok": draw(st.integers(1, min(experts, 3))),
+        "moe_intermediate_size": 32,
+    }
+
+
+@settings(max_examples=25)
+@given(
+    configs(),
+    st.sampled_from(["f32", "q8", "q4"]),
+    st.sampled_from(["f32", "f16", "q8", "q6", "q4"]),
+    st.lists(st.sampled_from([1, 2, 7, 40, 230]), min_size=2, max_size=4, unique=True),
+    generators,
+)
+def test_any_model_gives_the_same_bits_in_chunks(config, kind, cache, chunks, generator):
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).joinpath("config.json").write_text(json.dumps(config))
+        spec = read_spec(folder)
+        shapes = {f"{name}.weight": shape for name, shape in spec.matrix_shapes().items()}
+        tensors = {
+            k: generator.standard_normal(v, "f4") / 5
+            for k, v in (shapes | spec.vector_sizes()).items()
+        }
+        save_file(tensors, folder / "model.safetensors")
+        model = Model(Source(folder, kind), Backend(3), cache, 9)
+    rank, (rows, columns) = 33, shapes["model.layers.0.self_attn.q_proj.weight"]
+    halves = generator.random((rank, columns), "f4") / 50, generator.random((rows, rank), "f4")
+    adapters = ((model.adapter({"model.layers.0.self_attn.q_proj": halves}), 0.5),)
+    tokens, pages = generator.integers(0, spec.vocabulary, sum(chunks)).tolist(), [*range(9)]
+    whole = model.forward([Run(tokens, 0, pages, 1, adapters)]).copy()
+    for index, count in enumerate(chunks):
+        start = sum(chunks[:index])
+        last = model.forward([Run(tokens[start : start + count], start, pages[::-1], 1, adapters)])
+    assert np.isfinite(whole).all()
+    assert np.array_equal(last, whole)
+
+
+@pytest.mark.parametrize("seed", SEEDS, ids=lambda path: path.name)
+@settings(max_examples=60)
+@given(generators)
+def test_a_damaged_file_is_refused_or_runs(seed, generator):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(shutil.copytree(seed, Path(name) / "model"))
+        files = sorted(folder.iterdir())
+        path = files[-1] if generator.random() < 0.8 else files[0]
+        data = bytearray(path.read_bytes())
+        for _ in range(generator.integers(1, 4)):
+            # Headers and integer tables come first, and a digit keeps JSON well formed.
+            at = generator.integers(min(len(data), generator.choice([1500, 5000, len(data)])))
+            digits = [i for i in range(at, min(at + 40, len(data))) if chr(data[i]).isdigit()]
+            if digits and path.suffix != ".gguf":
+                data[digits[0]] = generator.integers(ord("0"), ord("9") + 1)
+            else:
+                data[at] = generator.choice([0, 1, 255, generator.integers(256)])
+        path.write_bytes(
+            data[: generator.integers(len(data))] if generator.random() < 0.05 else data
+        )
+        try:
+            model = Model(Source(locate(str(folder)), "auto"), Backend(2), "f16", 1)
+        except StartupError as error:
+            assert "\n" not in str(error)
+        else:
+            assert model.forward([Run([0, 0], 0, [0], 1)]).shape == (1, model.spec.vocabulary)
+
+
+def test_this_is_the_sanitised_build():
+    assert b"__asan_report" in Path(_native.__file__).read_bytes()

@@ -1,0 +1,17 @@
+"""Builds of the native code other than the one that is installed."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+CMAKE = shutil.which("cmake", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+
+
+def build(name, target, *options):
+    folder = ROOT / "build" / name
+    subprocess.run([CMAKE, "-S", ROOT, "-B", folder, *options], check=True)
+    subprocess.run([CMAKE, "--build", folder, "--parallel", "2", "--target", target], check=True)
+    return folder
