@@ -180,13 +180,6 @@ _UNUSED = [
     _unused("network", "nothing is ever fetched for a request", disable_fetch_requests=False),
     _unused("model", "steps are sized by a time budget", chunk_size=None),
     _unused("model", "cache pages are always taken as they are needed", output_chunking=True),
-    _unused(
-        "model",
-        "the checkpoint's own is used",
-        rope_scale="1.0",
-        rope_alpha=None,
-        num_experts_per_token=None,
-    ),
     _unused("model", "images are refused", vision=False),
     _unused("model", ON_THE_CPU, **GPU_KEYS, backend=None),
     _unused("model", "the backend chooses how devices talk", tensor_parallel_backend="native"),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tailrace.checkpoints.architectures import read_spec
-from tailrace.checkpoints.locate import locate
+from tailrace.checkpoints.locate import locate, name_of
 from tailrace.config.folders import Folder, model_folder, user_path
 from tailrace.config.keys import GPU_KEYS, KEYS, ON_THE_CPU, PER_MODEL, TWINS
 from tailrace.config.layers import MODEL_ARGUMENT, Config
@@ -38,7 +38,7 @@ def configured(server: Config, key: str, folder_key: str) -> tuple[str, str]:
     if inside and not (typed_in and path.exists()):
         return inside.name, str(inside)
     if path.exists():
-        return path.resolve().name, str(path.absolute())
+        return name_of(str(path)), str(path.absolute())
     if typed_in or (written.count("/") == 1 and not written.startswith(("/", "."))):
         return written, written
     try:
@@ -117,6 +117,8 @@ def server_notes(server: Config) -> list[str]:
         notes.append(
             f"With no model_name, these apply only if in use_as_default: {', '.join(idle)}."
         )
+    if server["loras"] and not server["model_name"]:
+        notes.append(f"{server.given['loras'].source}: loras has no effect without a model_name.")
     return notes
 
 

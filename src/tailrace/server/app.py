@@ -18,8 +18,9 @@ from tailrace.server.metrics import add_metrics
 from tailrace.server.origins import OriginGuard
 from tailrace.server.request_id import REPLY_HEADERS, RequestIds
 from tailrace.server.responses import error_response
-from tailrace.server.routes import add_generation, add_status
+from tailrace.server.routes import add_embeddings, add_generation, add_status
 from tailrace.server.spans import APP_TELEMETRY, export_spans
+from tailrace.server.tabby.extra_routes import add_embedding_model_routes, add_lora_routes
 from tailrace.server.tabby.kobold_routes import add_kobold_routes
 from tailrace.server.tabby.model_routes import add_model_routes
 from tailrace.server.tabby.prompt_routes import (
@@ -50,10 +51,13 @@ def add_apis(endpoints: Endpoints, host: Switcher) -> None:
     if "oai" in config["api_servers"]:
         streams = not config["disable_request_streaming"]
         add_generation(endpoints, host, streams=streams, ping_seconds=config["sse_ping_interval"])
+        add_embeddings(endpoints, host.embedding.loaded)
     if "kobold" in config["api_servers"]:
         add_kobold_routes(endpoints, host)
     add_status(endpoints, host)
     add_model_routes(endpoints, host)
+    add_lora_routes(endpoints, host)
+    add_embedding_model_routes(endpoints, host)
     add_template_routes(endpoints, host)
     add_preset_routes(endpoints, host)
     add_token_routes(endpoints, host)

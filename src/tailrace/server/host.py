@@ -1,6 +1,7 @@
 """What the routes serve. They ask at each request, because a server's model can change."""
 
 import contextlib
+import dataclasses
 from collections.abc import AsyncIterator, Callable
 
 from tailrace.api import openai
@@ -10,6 +11,13 @@ from tailrace.core.errors import EngineUnavailable
 from tailrace.engine.engine import Engine
 
 NO_MODEL = "No model is loaded. An admin can POST /v1/model/load."
+
+
+def with_adapter(rules: Rules, engine: Engine, name: str) -> Rules:
+    """OpenAI's clients choose an adapter by giving its name as the model's."""
+    if name not in engine.loras or name == (rules.model_name or engine.info.name):
+        return rules
+    return dataclasses.replace(rules, model_name=name, loras=(name,))
 
 
 class Host:
@@ -37,11 +45,12 @@ class Host:
     @contextlib.asynccontextmanager
     async def serving(self, name: str, admin: bool) -> AsyncIterator[tuple[Engine, Rules]]:
         """For one request, which asked for the model `name`."""
-        yield self.loaded(), Rules()
+        yield self.loaded(), with_adapter(Rules(), self.loaded(), name)
 
     def cards(self, admin: bool) -> list[Json]:
         info = self.loaded().info
-        return [openai.card(info.name, max_model_len=info.context)]
+        adapters = [openai.card(name, parent=info.name) for name in self.loaded().loras]
+        return [openai.card(info.name, max_model_len=info.context), *adapters]
 
     def watch(self, watcher: Callable[[Engine], None]) -> None:
         """Calls it with the present engine, and with each later one before that has any job."""

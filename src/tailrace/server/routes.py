@@ -10,16 +10,17 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tailrace.api import messages, openai
+from tailrace.api import embeddings, messages, openai
 from tailrace.api.dialects import DIALECTS, Dialect
 from tailrace.api.errors import Refusal
 from tailrace.api.reply import Caller, Json, Reply
 from tailrace.core.outputs import JobInfo
+from tailrace.engine.embedder import Embedder
 from tailrace.engine.engine import Engine
 from tailrace.server.endpoints import Endpoints, Handler
 from tailrace.server.host import Host
 from tailrace.server.keys import Identity, Keys
-from tailrace.server.openapi import request_body
+from tailrace.server.openapi import plain_body, request_body
 from tailrace.server.responses import (
     PING_SECONDS,
     ReplyResponse,
@@ -32,12 +33,14 @@ Value = TypeVar("Value")
 
 
 def router(
-    engine: Engine, *, api_keys: Iterable[str] = (), admin_keys: Iterable[str] = ()
+    engine: Engine, *, api_keys: Iterable[str] = (), admin_keys: Iterable[str] = (), embedder: Embedder | None = None
 ) -> APIRouter:
     """The engine may be started later, as in a lifespan. With no keys, anyone may do anything."""
     endpoints, host = Endpoints(Keys(api_keys, admin_keys)), Host(engine)
     add_generation(endpoints, host)
     add_status(endpoints, host)
+    if embedder:
+        add_embeddings(endpoints, lambda: embedder)
     return endpoints.router
 
 
@@ -89,6 +92,15 @@ def add_generation(
         endpoints.add("POST", path, handler, requestBody=request_body(shape))
     schema = request_body(messages.Body)
     endpoints.add("POST", "/v1/messages/count_tokens", count_tokens, requestBody=schema)
+
+
+def add_embeddings(endpoints: Endpoints, embedder: Callable[[], Embedder]) -> None:
+    async def embed(request: Request, _: Identity) -> Response:
+        body = await read_json(request)
+        reply = await while_connected(request, embeddings.embeddings(embedder(), body))
+        return json_response(reply)
+
+    endpoints.add("POST", "/v1/embeddings", embed, requestBody=plain_body(embeddings.Body))
 
 
 def health_response(problem: str | None, **more: object) -> Response:

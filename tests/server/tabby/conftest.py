@@ -3,8 +3,11 @@ import json
 import os
 import threading
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
+from tailrace.checkpoints.locate import locate
 from tests.support.server import serving
 from tests.support.tabby import KEY_FILE, fill
 
@@ -24,6 +27,9 @@ model:
   use_as_default: [template_vars_default, template_vars_force]
 draft_model:
   draft_model_dir: models/drafts
+embeddings:
+  embedding_model_dir: encoders
+  embedding_model_name: mini
 """
 PLAIN = (
     '{%- set stop_strings = ["never said"] -%}'
@@ -61,6 +67,17 @@ class Hub(http.server.BaseHTTPRequestHandler):
         pass
 
 
+def save_adapter(folder, seed):
+    """For the tiny model, as PEFT saves one."""
+    folder.mkdir(parents=True)
+    random, layer = np.random.default_rng(seed), "base_model.model.model.layers.0.self_attn.o_proj"
+    shapes = {f"{layer}.lora_A.weight": (4, 64), f"{layer}.lora_B.weight": (64, 4)}
+    tensors = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
 @pytest.fixture(scope="session")
 def home(tmp_path_factory, tiny):
     files = {
@@ -71,6 +88,8 @@ def home(tmp_path_factory, tiny):
         "models/drafts/small": tiny,
         "models/empty/readme.txt": "",
         "models/hollow": tiny,
+        "encoders/mini": locate("sentence-transformers/all-MiniLM-L6-v2"),
+        "encoders/wrong": tiny,
         "outside/model": tiny,
         "outside/preset.yml": "top_k: {override: 1}",
         "outside/template.jinja": "x",
@@ -81,6 +100,8 @@ def home(tmp_path_factory, tiny):
     }
     folder = fill(tmp_path_factory.mktemp("home"), files)
     (folder / "models/hollow/model.safetensors").unlink()
+    for seed, name in enumerate(("red", "blue")):
+        save_adapter(folder / "loras" / name, seed)
     return folder
 
 

@@ -1,7 +1,9 @@
 import asyncio
 import json
+import shutil
 
 import psutil
+import tokenizers
 
 from tests.support.models import HELLO
 from tests.support.server import ENDLESS
@@ -47,6 +49,12 @@ WITH_A_KEY = {
     "GET /v1/model/list": None,
     "GET /v1/model/draft/list": None,
     "GET /props": None,
+    "GET /v1/lora": None,
+    "GET /v1/loras": None,
+    "GET /v1/lora/list": None,
+    "GET /v1/model/embedding": None,
+    "GET /v1/model/embedding/list": None,
+    "POST /v1/embeddings": {"input": "a"},
     "GET /v1/requests": None,
     "DELETE /v1/requests/{id}": None,
     "GET /v1/templates": None,
@@ -68,6 +76,10 @@ FOR_THE_ADMIN = {
     "POST /v1/download": {"repo_id": "owner/adapter", "repo_type": "lora"},
     "POST /v1/sampling/override/switch": {"preset": "short"},
     "POST /v1/sampling/override/unload": None,
+    "POST /v1/lora/load": {"loras": [{"name": "red"}]},
+    "POST /v1/lora/unload": None,
+    "POST /v1/model/embedding/unload": None,
+    "POST /v1/model/embedding/load": {"name": "mini"},
     "POST /v1/template/switch": {"name": "plain"},
     "POST /v1/template/unload": None,
     "POST /v1/model/unload": None,
@@ -131,6 +143,7 @@ async def test_names_cannot_reach_outside_their_folders(tabby, home):
     for path, field, target in [
         ("/v1/model/load", "model_name", "model"),
         ("/v1/model/load", "draft_model_name", "model"),
+        ("/v1/model/embedding/load", "embedding_model_name", "model"),
         ("/v1/template/switch", "prompt_template_name", "template"),
         ("/v1/sampling/override/switch", "preset", "preset"),
         ("/v1/download", "folder_name", "new"),
@@ -143,6 +156,7 @@ async def test_names_cannot_reach_outside_their_folders(tabby, home):
         ):
             body = {"model_name": "two", "repo_id": "owner/name", field: name}
             assert (await post(tabby, path, AS_ADMIN, 400, **body))["error"]["param"] == field
+    await post(tabby, "/v1/lora/load", AS_ADMIN, 400, loras=[{"name": "../loras/red"}])
     assert (await get(tabby, "/v1/model"))["id"] == "one"
 
 
@@ -228,6 +242,9 @@ async def test_tokens_both_ways(tabby):
     assert await post(tabby, "/v1/token/decode", tokens=tokens) == {"text": text}
     plain = await post(tabby, "/v1/token/decode", tokens=tokens, decode_special_tokens=False)
     assert plain == {"text": "Їжак"}
+    spelt = (await post(tabby, "/v1/token/encode", text=text, encode_special_tokens=False))["tokens"]
+    assert 2 not in spelt
+    assert await post(tabby, "/v1/token/decode", tokens=spelt) == {"text": text}
     await post(tabby, "/v1/token/decode", AS_API, 400, tokens=[10**6])
 
 
@@ -392,3 +409,20 @@ async def test_keys_are_read_again_and_never_logged(tabby, home):
         (home / "api_tokens.yml").write_text(KEY_FILE)
     assert await status(OTHER) == 200
     assert not any(key in tabby.log_text() for key in (API, OTHER, ADMIN, "fresh-key", "hush"))
+
+
+async def test_a_client_may_leave_out_the_bos(tabby, home, tiny):
+    folder = shutil.copytree(tiny, home / "models/bos")
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    processor = tokenizers.processors.TemplateProcessing
+    tokenizer.post_processor = processor("<|im_start|> $A", special_tokens=[("<|im_start|>", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    try:
+        await load(tabby, "bos")
+        for wanted, length in ((True, 2), (False, 1)):
+            reply = await post(tabby, "/v1/completions", **PROMPT, add_bos_token=wanted)
+            counted = await post(tabby, "/v1/token/encode", text="a", add_bos_token=wanted)
+            assert reply["usage"]["prompt_tokens"] == counted["length"] == length
+    finally:
+        await load(tabby, "one")
+        shutil.rmtree(folder)

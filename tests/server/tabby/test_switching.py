@@ -11,8 +11,10 @@ SHORT = {"prompt": "a", "max_tokens": 2}
 
 
 def family(server):
+    """The server and the processes of its language model."""
     parent = psutil.Process(server.process.pid)
-    return [parent, *parent.children(recursive=True)]
+    children = parent.children(recursive=True)
+    return [parent, *(each for each in children if "tailrace.worker.encoder" not in each.cmdline())]
 
 
 async def test_twenty_switches_under_six_streams_lose_nothing_and_keep_no_memory(tabby):
@@ -67,7 +69,7 @@ async def test_running_requests_finish_or_are_told_why_not(tabby):
 
 
 async def test_a_failed_load_leaves_or_restores_the_old_model(tabby):
-    await load(tabby, "one", max_seq_len=512)
+    await load(tabby, "one", max_seq_len=8192, rope_alpha="auto")
     await post(tabby, "/v1/template/switch", name="plain")
     worker = tabby.worker()
     assert (await load(tabby, "one"))[-1]["status"] == "finished"
@@ -80,7 +82,7 @@ async def test_a_failed_load_leaves_or_restores_the_old_model(tabby):
     assert "model.safetensors is missing" in message
     assert "one is still served" in message
     parameters = (await get(tabby, "/v1/model"))["parameters"]
-    assert (parameters["max_seq_len"], parameters["prompt_template"]) == (512, "plain")
+    assert (parameters["max_seq_len"], parameters["prompt_template"]) == (8192, "plain")
     assert (await post(tabby, "/v1/completions", AS_API, **SHORT))["model"] == "one"
 
     events = await load(tabby, "two", draft_model={"draft_model_name": "small"})

@@ -27,11 +27,11 @@ class Loading(Outgoing):
                 raise step
             for module in range(shown + 1, step + 1):
                 if module == LOAD_STEPS and self._has_draft():  # A client stops at the model's end.
-                    yield _progress("draft", 1, 1, "processing")
-                    yield _progress("draft", 1, 1, "finished")
-                yield _progress("model", module, LOAD_STEPS, "processing")
+                    yield progress("draft", 1, 1, "processing")
+                    yield progress("draft", 1, 1, "finished")
+                yield progress("model", module, LOAD_STEPS, "processing")
             shown = step
-        yield _progress("model", LOAD_STEPS, LOAD_STEPS, "finished")
+        yield progress("model", LOAD_STEPS, LOAD_STEPS, "finished")
 
     def _has_draft(self) -> bool:
         return bool(self._host.model and self._host.model.recipe.options.get("draft_model"))
@@ -44,5 +44,5 @@ class Loading(Outgoing):
             self._steps.put_nowait(error)
 
 
-def _progress(kind: str, module: int, modules: int, status: str) -> Event:
+def progress(kind: str, module: int, modules: int, status: str) -> Event:
     return Event({"model_type": kind, "module": module, "modules": modules, "status": status})

@@ -14,13 +14,16 @@ from tailrace.api.errors import Refusal
 from tailrace.api.reply import Json
 from tailrace.api.rules import Rules
 from tailrace.config.folders import model_folder
+from tailrace.config.keys import Lora
 from tailrace.config.layers import Config
 from tailrace.config.recipe import configured
 from tailrace.core.errors import EngineUnavailable, StartupError, TailraceError
 from tailrace.engine.engine import Engine, journal_of
 from tailrace.engine.log import log
 from tailrace.engine.threads import in_daemon_thread
-from tailrace.server.host import NO_MODEL, Host
+from tailrace.server.host import NO_MODEL, Host, with_adapter
+from tailrace.server.tabby.embedding import EmbeddingModel
+from tailrace.server.tabby.loras import activate, lora_folder
 from tailrace.server.tabby.model import Model, plan
 from tailrace.server.tabby.presets import starting_preset
 from tailrace.server.tabby.templates import usual_template
@@ -40,6 +43,7 @@ class Switcher(Host):
         self.config = config
         self.models = model_folder(config["model_dir"], "model_dir")
         self.model: Model | None = None  # With no engine, it was idle and a request will wake it.
+        self.embedding = EmbeddingModel(config)
         self.preset = starting_preset(config)
         self.turns = Turns(config["max_batch"] + config["max_queue"], config["queue_timeout"])
         self._first = (
@@ -58,6 +62,7 @@ class Switcher(Host):
     async def start(self) -> None:
         async with self.turns.take():
             await self.turns.complete(self._start())
+        await self.embedding.start()
         self._started = True
         if seconds := self.config["idle_unload"]:
             self.spawn(self._unload_when_idle(seconds))
@@ -66,6 +71,7 @@ class Switcher(Host):
         await self.turns.close()
         if self.engine:
             await self.engine.close(drain)
+        await self.embedding.close()
         self._ended.set()
 
     async def wait_closed(self) -> None:
@@ -103,10 +109,10 @@ class Switcher(Host):
         async with self.turns.take():
             if self._is_inline_load(name, admin):
                 await self.turns.complete(self._switch(name, Config(), False, lambda _: None))
-            model = await self.awake()
+            model = await self._awake()
         self._borrowers += 1
         try:
-            yield self.loaded(), model.rules(self.preset)
+            yield self.loaded(), with_adapter(model.rules(self.preset), self.loaded(), name)
         finally:
             self._borrowers -= 1
             self._used.set()
@@ -118,6 +124,7 @@ class Switcher(Host):
         if self.model and self.model.info:
             name = self.model.recipe.name
             cards[name] = openai.card(name, max_model_len=self.model.info.context)
+            cards |= {lora.name: openai.card(lora.name, parent=name) for lora in self.model.loras}
         if admin:
             names = self.models.names(but=model_folder(self.config["draft_model_dir"], "").path)
             for name in [*self._first[:1], *names] if self._first else names:
@@ -144,7 +151,17 @@ class Switcher(Host):
             self.model = None
             await self.turns.complete(self._retire(0, "the model was unloaded"))
 
-    async def awake(self) -> Model:
+    async def set_loras(self, wanted: list[Lora], *, hurry: bool) -> list[Lora]:
+        async def change(model: Model, engine: Engine) -> list[Lora]:
+            for record in list(journal_of(engine).live.values()) if hurry else ():
+                engine.cancel(record.id, by="a change of adapters")
+            model.loras = await activate(engine, lora_folder(self.config), wanted)
+            return model.loras
+
+        async with self.turns.take():
+            return await self.turns.complete(change(await self._awake(), self.loaded()))
+
+    async def _awake(self) -> Model:
         """Within a turn."""
         model = self.current()
         if self.engine is None:
@@ -154,7 +171,7 @@ class Switcher(Host):
                 raise EngineUnavailable(f"The model could not be loaded again. {error}") from None
         return model
 
-    async def drain(self, seconds: float) -> None:
+    async def _drain(self, seconds: float) -> None:
         """Within a turn. Waits for the jobs to end, and briefly for texts that are being read."""
         journal, began = journal_of(self.loaded()), time.monotonic()
         while (waited := time.monotonic() - began) < max(seconds, _BORROWER_SECONDS):
@@ -164,7 +181,9 @@ class Switcher(Host):
 
     async def _start(self) -> None:
         if self._first:
-            await self._run(await self._plan(*self._first, None))
+            model = await self._plan(*self._first, None)
+            model.loras = list(self.config["loras"])
+            await self._run(model)
 
     async def _plan(self, name: str, place: str, request: Config | None) -> Model:
         model = await in_daemon_thread(lambda: plan(self.config, name, place, request))
@@ -213,6 +232,7 @@ class Switcher(Host):
             for watcher in self._watchers:
                 watcher(engine)
             await engine.start()
+            model.loras = await activate(engine, lora_folder(self.config), model.loras)
             if not (model.info or model.template):
                 model.template = usual_template(model.recipe, engine.info.chat_template)
         except BaseException:
@@ -228,7 +248,7 @@ class Switcher(Host):
     async def _retire(self, seconds: float, reason: str) -> None:
         if self.engine is None:
             return
-        await self.drain(seconds)
+        await self._drain(seconds)
         await self.engine.close(reason=reason)
         self.engine = None
         log(logging.INFO, reason)
