@@ -4,7 +4,7 @@ BIN := .venv/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 CPP = $(shell find csrc benchmarks tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test lint format limits
+.PHONY: serve test lint format limits gpu-check
 
 serve: .venv/installed
 	$(BIN)/tailrace serve $(MODEL) $(ARGS)
@@ -28,6 +28,11 @@ limits: .venv/installed-dev
 	$(BIN)/cmake -S . -B build/limits
 	$(BIN)/cmake --build build/limits --parallel 4 --target limits
 	build/limits/limits $(ARGS)
+
+# A GPU is rarely at hand, so it is measured even if a test fails.
+gpu-check: .venv/installed-dev
+	TAILRACE_GPU_CHECK=1 $(BIN)/pytest tests/backends/pytorch $(ARGS); tested=$$?; \
+	$(BIN)/python -m benchmarks.gpu && exit $$tested
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("tailrace needs Python 3.11 or later: try make PYTHON=python3.11")'

@@ -7,9 +7,11 @@ import tailrace
 from tailrace.backends.native import Backend
 from tailrace.checkpoints.locate import locate
 from tailrace.text.vocabulary import Vocabulary
+from tests.support.devices import hide_unwanted_gpus
 from tests.support.models import REAL, save_random
 from tests.support.server import serving
 
+hide_unwanted_gpus()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -1,7 +1,7 @@
 """What a forward pass may ask of a backend."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from tailrace.core.options import CacheMode
 from tailrace.core.runs import Run
@@ -61,6 +61,16 @@ class Attention(NamedTuple):
     causal: bool = True  # If not, a query sees up to the end of its run.
 
 
+class Draw(NamedTuple):
+    """All that a token depends on besides its logits, when only the common samplers are in use."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    key: int
+
+
 class CacheShape(NamedTuple):
     layers: int
     heads: int
@@ -69,8 +79,8 @@ class CacheShape(NamedTuple):
     mode: CacheMode
 
 
-class Program(Protocol):
-    """A forward pass, recorded once and then run for each batch."""
+class Recorder(Protocol):
+    """The operations that a forward pass is made of."""
 
     def embed(self, table: str, scale: float, positions: str | None) -> Value:
         """table[token] * scale + positions[position]"""
@@ -95,6 +105,10 @@ class Program(Protocol):
     def release(self, value: Value) -> None:
         """Its memory may serve a later value."""
 
+
+class Program(Recorder, Protocol):
+    """A forward pass, recorded once and then run for each batch."""
+
     def finish(self, output: Value) -> None:
         """The recording is over."""
 
@@ -108,14 +122,22 @@ class Program(Protocol):
         """Starts a batch, and gives up any that is unfinished."""
 
     def advance(self, seconds: float) -> bool:
-        """Computes for about this long. Returns whether the batch is done."""
+        """Computes for about this long. Returns whether all is done, or queued on a device."""
 
     def rows(self, value: Value) -> Floats:
-        """Of the finished batch. The next batch overwrites them."""
+        """Of the finished batch, once the device has it. The next batch overwrites them."""
 
     @property
     def attention_seconds(self) -> float:
-        """The part of the batch's time that grows with its depth."""
+        """The part of the batch's time that grows with its depth. 0 if it is not known."""
+
+
+@runtime_checkable
+class Drawing(Protocol):
+    """A program that can sample where its logits are."""
+
+    def draw(self, draws: Sequence[Draw], vocabulary: int) -> list[int]:
+        """In place of `rows`: a token for each, or -1 where the logits are not finite."""
 
 
 class Load(NamedTuple):

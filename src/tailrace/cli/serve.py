@@ -155,5 +155,5 @@ def _summary(model: "Model | None") -> str:
         f"  context  {info.context:,} tokens\n"
         f"  cache    {info.cache_tokens:,} tokens in {info.cache_mode}, "
         f"up to {info.cache_bytes / 1e6:,.0f} MB\n"
-        f"  compute  {info.instruction_set}, {info.threads} threads"
+        f"  compute  {info.instruction_set} on {info.devices}, {info.threads} threads"
     )

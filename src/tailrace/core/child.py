@@ -1,14 +1,45 @@
-"""What every child process of the engine does first."""
+"""How a child process starts and ends."""
 
 import contextlib
 import ctypes
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
+import traceback
+from collections.abc import Iterator
 
 _PR_SET_PDEATHSIG = 1
+# Idle library threads spin, and would take cores from the kernels.
+_ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
+
+
+def spawn(module: str, channel: socket.socket) -> subprocess.Popen[bytes]:
+    # Not multiprocessing, which would run the user's script again. -P keeps their folder's files
+    # from shadowing our imports, and a session of its own keeps the terminal's Ctrl-C away.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, str(channel.fileno())],
+        pass_fds=[channel.fileno()],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+        env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path[1:]))},
+    )
+
+
+@contextlib.contextmanager
+def ending_abruptly() -> Iterator[None]:
+    """Ends the process without tidying up, which can hang once a device has failed."""
+    try:
+        with contextlib.suppress(ConnectionError, EOFError):  # The parent has gone.
+            yield
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
 
 
 def adopt() -> socket.socket:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from tailrace.core.fields import about
 
@@ -15,6 +15,7 @@ UNREAD_TOKENS = 256
 
 WeightFormat = Literal["f32", "bf16", "q8", "q6", "q4"]
 CacheMode = Literal["f32", "f16", "q8", "q6", "q4"]
+_Amounts = tuple[Annotated[float, Meta(ge=0, le=1e6)], ...]
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -71,6 +72,27 @@ class Options(Struct, frozen=True, kw_only=True):
     draft_model: Annotated[
         str, about("A small model with the same vocabulary, to speculate with.")
     ] = ""
+    backend: Annotated[
+        Literal["auto", "native", "torch"],
+        about("`auto` is torch for a GPU, and the native kernels for a CPU."),
+    ] = "auto"
+    device: Annotated[
+        Literal["auto", "cpu", "cuda", "mps"],
+        about("`auto` is cuda if there is an NVIDIA GPU and torch can use it, or else cpu."),
+    ] = "auto"
+    gpu_split: Annotated[
+        _Amounts,
+        about("GiB of weights and cache that each GPU may hold. 0 leaves one out.", max_length=64),
+    ] = ()
+    gpu_split_auto: Annotated[
+        bool, about("Without `gpu_split`, go on to the next GPU when one is full.")
+    ] = True
+    autosplit_reserve: Annotated[
+        _Amounts, about("Without `gpu_split`, MiB to leave free on each GPU.", max_length=64)
+    ] = (96.0,)
+    tensor_parallel: Annotated[
+        bool, about("Give each GPU a share of every layer, instead of whole layers.")
+    ] = False
 
     def cache_mode_for(self, weights: str) -> CacheMode:
         if self.cache_mode != "auto":

@@ -116,5 +116,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     cache_bytes: int
     threads: int
     instruction_set: str
+    devices: str = "cpu"
+    """Such as `cpu`, or `cuda:0 (layers: 20), cuda:1 (layers: 12)`."""
     unread_timeout: float
     chat_template: str

@@ -114,6 +114,7 @@ class Ready(Struct, frozen=True, tag=True, kw_only=True):
     context: int
     threads: int
     instruction_set: str
+    devices: str
     warnings: list[str]
 
 

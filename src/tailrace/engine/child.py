@@ -1,38 +1,20 @@
 """A child process and the socket to it, seen from the event loop."""
 
 import asyncio
-import os
 import signal
 import socket
-import subprocess
-import sys
 from collections.abc import Callable
 from typing import Any, Generic, Self
 
+from tailrace.core.child import spawn
 from tailrace.core.framing import Message, Unframer, frame
-
-# Idle library threads spin, and would take cores from the kernels.
-_ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
-
-
-def _spawn(module: str, channel: socket.socket) -> subprocess.Popen[bytes]:
-    # Not multiprocessing, which would run the user's script again. -P keeps their folder's files
-    # from shadowing our imports, and a session of its own keeps the terminal's Ctrl-C away.
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", module, str(channel.fileno())],
-        pass_fds=[channel.fileno()],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        start_new_session=True,
-        env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path[1:]))},
-    )
 
 
 class Child(asyncio.Protocol, Generic[Message]):
     def __init__(self, module: str, answers: Any, on_message: Callable[[Message], None]) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._process = _spawn(module, theirs)
+            self._process = spawn(module, theirs)
         self.pid = self._process.pid
         self.lost = asyncio.Event()
         self._unframer = Unframer[Message](answers)

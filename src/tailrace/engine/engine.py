@@ -227,6 +227,7 @@ class Engine:
             cache_bytes=ready.pages * ready.page_bytes,
             threads=ready.threads,
             instruction_set=ready.instruction_set,
+            devices=ready.devices,
             unread_timeout=self._options.unread_timeout,
             chat_template=templates.get("tool_use") or templates.get("default", ""),
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tailrace.backends.interface import Attention, Linear, Mixture, Norm, Program, Segment, Value
+from tailrace.backends.interface import Attention, Linear, Mixture, Norm, Recorder, Segment, Value
 from tailrace.checkpoints.spec import (
     EMBEDDING,
     FINAL_NORM,
@@ -18,7 +18,7 @@ from tailrace.models.rope import rotary
 
 
 class Forward:
-    def __init__(self, program: Program, spec: ModelSpec, vectors: Mapping[str, Floats]) -> None:
+    def __init__(self, program: Recorder, spec: ModelSpec, vectors: Mapping[str, Floats]) -> None:
         self._program, self._spec, self._vectors = program, spec, vectors
 
     def record(self) -> Value:

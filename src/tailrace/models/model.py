@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tailrace.backends.interface import CacheShape, Compute, Load
+from tailrace.backends.interface import CacheShape, Compute, Draw, Drawing, Load
 from tailrace.checkpoints.spec import ModelSpec
 from tailrace.core.options import CacheMode
 from tailrace.core.runs import Run
@@ -41,6 +41,10 @@ class Model:
     def logits(self) -> Floats:
         """A row for each output of the finished batch. The next batch overwrites them."""
         return self._program.rows(self._output)
+
+    def draw(self, draws: list[Draw], vocabulary: int) -> list[int]:
+        assert isinstance(self._program, Drawing)
+        return self._program.draw(draws, vocabulary)
 
     def forward(self, runs: list[Run]) -> Floats:
         self.begin(runs)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tailrace.backends.interface import Draw
 from tailrace.backends.native import Backend, Floats
 from tailrace.core.protocol import Request
 from tailrace.sampling import distribution, penalties
@@ -96,6 +97,25 @@ class Sampler:
         )
         return int(tokens[index])
 
+    def plain_draws(self, count: int) -> list[Draw] | None:
+        """The next draws, if `adjust` will leave their logits alone and nothing reshapes them."""
+        s, drawn = self._settings, self._length - len(self._request.prompt)
+        if (
+            self._reshapes
+            or s.repetition_penalty != 1
+            or s.presence_penalty
+            or s.frequency_penalty
+            or len(self._biased) + len(self._banned) + len(self._allowed)
+            or drawn < s.min_tokens
+            or s.dry_multiplier > 0
+            or self.constraint
+            or (self._request.first_tokens and not drawn)
+            or s.smoothing_factor
+        ):
+            return None
+        how = s.temperature, max(0, s.top_k), s.top_p, s.min_p
+        return [Draw(*how, self._key(ahead)) for ahead in range(count)]
+
     def guess(self, logits: Floats, ahead: int) -> tuple[int, float]:
         """What a draft's logits give with the luck of the draw `ahead` tokens on, and its p."""
         token = self._draw_truncated(logits, self._key(ahead))
@@ -103,7 +123,7 @@ class Sampler:
         return token, math.exp(logits[token] - logits.max()) / float(weights.sum())
 
     def adjust(self, logits: Floats, excluded: Collection[int] = ()) -> None:
-        """Everything that comes before the softmax."""
+        """Everything that comes before the softmax. `plain_draws` must know of each."""
         settings, history = self._settings, self._history[: self._length]
         output = history[len(self._request.prompt) :]
         if settings.repetition_penalty != 1:

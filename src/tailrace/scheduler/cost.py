@@ -51,6 +51,6 @@ class CostModel:
             self.floor = _learn(self.floor, without(self.per_token * tokens))
         else:
             self.per_token = _learn(self.per_token, without(self.floor) / tokens)
-        if work >= 256:  # Less is mostly fixed overhead.
+        if work >= 256 and attention_seconds:  # Less is mostly fixed overhead.
             rate = attention_seconds / work
             self.per_attention = _learn(self.per_attention, rate) if self.per_attention else rate

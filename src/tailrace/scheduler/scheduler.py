@@ -66,6 +66,11 @@ class Scheduler:
     def resume(self, job: Job) -> None:
         self._move(job, "pending")
 
+    def isolate(self, job: Job) -> None:
+        """Pre-empts the job until it can run alone."""
+        self._move(job, "pending")
+        job.alone = True
+
     def finish(self, job: Job, sequence: Sequence) -> None:
         self.pool.release(sequence)
         job.sequences.remove(sequence)

@@ -1,10 +1,8 @@
 """Started by the engine as `python -m tailrace.worker SOCKET`."""
 
-import contextlib
 import gc
-import os
 
-from tailrace.core.child import adopt
+from tailrace.core.child import adopt, ending_abruptly
 from tailrace.core.errors import StartupError
 from tailrace.core.protocol import Refused, Setup
 from tailrace.worker import loop
@@ -34,6 +32,5 @@ def serve(link: Link) -> None:
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(ConnectionError):
+    with ending_abruptly():
         serve(Link(adopt()))
-    os._exit(0)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from tailrace.backends.interface import Draw
 from tailrace.backends.native import Backend, Floats
 from tailrace.core.outputs import Logprob
 from tailrace.core.protocol import ChoiceEnding, Committed, Output, Request
@@ -71,17 +72,17 @@ class Choice:
         """Tokens that may still be drawn."""
         return self._settings.max_tokens - self.length
 
-    def step(self, logits: Floats, outputs: list[Output]) -> int | None:
-        """Draws a token, and appends to `outputs` what can be sent.
+    def plain_draws(self, count: int) -> list[Draw] | None:
+        """The next draws, if a device can make them."""
+        needs_logits = self._banned or self._settings.logprobs >= 0
+        return None if needs_logits else self.sampler.plain_draws(count)
+
+    def step(self, logits: Floats | int, outputs: list[Output]) -> int | None:
+        """Draws a token, unless a device has, and appends to `outputs` what can be sent.
 
         Returns the token, or None if it completed a banned string and `length` has gone back.
         """
-        alternatives = self._settings.logprobs
-        raw = logits.copy() if alternatives >= 0 else logits
-        token = self.sampler.draw(logits, self._excluded.get(self.length, ()))
-        logprobs = (
-            [logprob_of(self._backend, raw, token, alternatives)] if alternatives >= 0 else []
-        )
+        token, logprobs = self._draw(logits)
         self.sampler.push(token)
         self._held.append(_Drawn(token, self._bytes_of(token), logprobs, self.sampler.state))
 
@@ -98,6 +99,18 @@ class Choice:
                 outputs.append(self._commit(drawn, ending if position == count else None))
         del self._held[:count]
         return token
+
+    def _draw(self, logits: Floats | int) -> tuple[int, list[Logprob]]:
+        if isinstance(logits, int):
+            if logits < 0:
+                raise ValueError("the logits are not finite")
+            return logits, []
+        alternatives = self._settings.logprobs
+        raw = logits.copy() if alternatives >= 0 else logits
+        token = self.sampler.draw(logits, self._excluded.get(self.length, ()))
+        if alternatives < 0:
+            return token, []
+        return token, [logprob_of(self._backend, raw, token, alternatives)]
 
     def _bytes_of(self, token: int) -> bytes:
         """What the token at the next position adds to the text."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from tailrace.core.options import MAX_STEP_TOKENS
 from tailrace.core.runs import Run
+from tailrace.core.weights import Floats
 from tailrace.models.model import Model
 from tailrace.scheduler.cost import CostModel, attention_work
 from tailrace.scheduler.pages import PagePool, Sequence
@@ -61,9 +62,8 @@ class Drafter:
     def guess_next(self, lanes: list[Lane], ahead: int) -> dict[Lane, tuple[int, float]]:
         """One more token for each lane that has room, with the draft's confidence in it."""
         lane_of = {self._shadows[lane]: lane for lane in lanes}
-        computed = self._forward({shadow: shadow.remaining for shadow in lane_of})
         guesses = {}
-        for shadow, logits in zip(computed, self._model.logits(), strict=False):
+        for shadow, logits in self._forward({shadow: shadow.remaining for shadow in lane_of}):
             lane = lane_of[shadow]
             try:
                 guesses[lane] = lane.choice.sampler.guess(logits[: self._vocabulary_size], ahead)
@@ -72,8 +72,8 @@ class Drafter:
             shadow.tokens.append(guesses[lane][0])
         return guesses
 
-    def _forward(self, counts: dict[Sequence, int]) -> list[Sequence]:
-        """Computes this many tokens of each shadow that gets the pages, and returns those."""
+    def _forward(self, counts: dict[Sequence, int]) -> list[tuple[Sequence, Floats]]:
+        """Computes this many tokens of each shadow that gets the pages, for its next logits."""
         runs = {
             shadow: Run(
                 shadow.tokens[shadow.computed : shadow.computed + count],
@@ -84,11 +84,15 @@ class Drafter:
             for shadow, count in counts.items()
             if self._pool.grow(shadow, shadow.computed + count)
         }
-        if runs:
-            started = time.perf_counter()
-            self._model.forward(list(runs.values()))
-            seconds = time.perf_counter() - started
-            self.cost.observe(runs.values(), seconds, self._model.attention_seconds)
+        if not runs:
+            return []
+        started = time.perf_counter()
+        try:
+            logits = self._model.forward(list(runs.values()))
+        except MemoryError:  # The step can do without guesses.
+            return []
+        seconds = time.perf_counter() - started
+        self.cost.observe(runs.values(), seconds, self._model.attention_seconds)
         for shadow, run in runs.items():
             self._pool.advance(shadow, run.position + len(run.tokens))
-        return list(runs)
+        return list(zip(runs, logits, strict=False))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from tailrace.backends.interface import Draw
 from tailrace.backends.native import Backend, Floats
 from tailrace.core.options import UNREAD_TOKENS
 from tailrace.core.protocol import Output, Report, Status, Submit
@@ -16,6 +17,9 @@ from tailrace.scheduler.waiting import Job
 from tailrace.text.vocabulary import Vocabulary
 from tailrace.worker.choice import Choice
 from tailrace.worker.preparation import Prepared
+
+# A row of logits for each output of a step, or the token that a device drew from it.
+Results = Floats | list[int]
 
 
 @dataclass(eq=False, slots=True)
@@ -78,13 +82,20 @@ class Generation:
             pages = len({page for sequence in job.sequences for page in sequence.pages})
         return Status(job.id, job.state, pages, min(cached, len(self.request.prompt) - 1))
 
-    def absorb(self, sequence: Sequence, run: Run, logits: Floats, report: Report) -> None:
-        """Takes the result of a run: a row of `logits` for each of its outputs."""
+    def plain_draws(self, sequence: Sequence, run: Run) -> list[Draw] | None:
+        """One for each of the run's outputs, if a device can make them."""
+        lane = self.lanes[sequence]
+        if sequence.score_from is not None or lane.sequences[1:]:
+            return None
+        return lane.choice.plain_draws(run.outputs)
+
+    def absorb(self, sequence: Sequence, run: Run, logits: Results, report: Report) -> None:
         if (lane := self.lanes.get(sequence)) is None:
             return
         known = min(len(run.tokens), sequence.remaining)
         self._scheduler.pool.advance(sequence, run.position + known)
         if sequence.score_from is not None:
+            assert not isinstance(logits, list)
             logits = self._score(sequence, logits, report)
         if sequence.remaining:
             return
@@ -96,6 +107,7 @@ class Generation:
         elif len(lane.sequences) == 1:
             self._follow_guesses(lane, logits, run.tokens[known:], report)
         else:
+            assert not isinstance(logits, list)
             lane.early[sequence] = logits[0] - log_total(logits[0])
             if len(lane.early) == 2 and not any(twin.remaining for twin in lane.sequences):
                 positive, negative = (lane.early.pop(twin) for twin in lane.sequences)
@@ -119,7 +131,7 @@ class Generation:
         return logits[len(targets) :]
 
     def _follow_guesses(
-        self, lane: Lane, logits: Floats, guesses: list[int], report: Report
+        self, lane: Lane, logits: Results, guesses: list[int], report: Report
     ) -> None:
         """Each token is drawn just as without guesses. A right guess means its row is ready."""
         (sequence,) = lane.sequences
@@ -128,7 +140,7 @@ class Generation:
                 return
             self._scheduler.pool.advance(sequence, len(sequence.tokens))
 
-    def _draw(self, lane: Lane, logits: Floats, report: Report) -> int | None:
+    def _draw(self, lane: Lane, logits: Floats | int, report: Report) -> int | None:
         """Returns the token, if the lane goes on from it."""
         choice, before = lane.choice, len(report.outputs)
         token = choice.step(logits, report.outputs)

@@ -29,14 +29,19 @@ def run(link: Link, stepper: Stepper, model: Model) -> NoReturn:
 def _step(link: Link, stepper: Stepper, model: Model, plan: Plan) -> None:
     started = time.perf_counter()
     runs = [entry.run for entry in plan.entries]
-    model.begin(runs)
-    while not model.advance(_SLICE_SECONDS):
-        link.beat()
-        _take_commands(link, stepper, 0)
-        if not stepper.still_wants(plan):
-            return
+    try:
+        model.begin(runs)
+        while not model.advance(_SLICE_SECONDS):
+            link.beat()
+            _take_commands(link, stepper, 0)
+            if not stepper.still_wants(plan):
+                return
+        results = stepper.results(plan, model)
+    except MemoryError as error:  # Any other fault ends the worker, and the engine replaces it.
+        stepper.ran_out_of_memory(plan, error)
+        return
     stepper.scheduler.cost.observe(runs, time.perf_counter() - started, model.attention_seconds)
-    stepper.complete(plan, model.logits())
+    stepper.complete(plan, results)
     stepper.report.step_seconds = seconds = time.perf_counter() - started
     if seconds > _SLOW_FACTOR * plan.budget:
         stepper.report.slow_step = seconds, plan.tokens

@@ -5,12 +5,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from tailrace.backends.choose import torch_backend
+from tailrace.backends.interface import Compute
 from tailrace.backends.machine import free_memory
 from tailrace.backends.native import Backend
 from tailrace.core.errors import StartupError
 from tailrace.core.options import OVERHEAD_BYTES, PAGE_TOKENS, pages_for
 from tailrace.core.protocol import Ready, Setup
 from tailrace.core.runs import Run
+from tailrace.models.forward import Forward
 from tailrace.models.model import Model, cache_shape
 from tailrace.models.source import Source
 from tailrace.scheduler.cost import CostModel
@@ -42,13 +45,28 @@ def load(setup: Setup, progress: Callable[[], None]) -> tuple[Model, Stepper, Re
     if options.draft_model:
         sources.append(_draft_source(Path(options.draft_model), vocabulary, context))
 
-    weight_bytes = sum(backend.weight_bytes(each.matrices) for each in sources)
-    page_bytes = sum(backend.page_bytes(cache_shape(each.spec, cache_mode)) for each in sources)
+    warnings: list[str] = []
+    torch = torch_backend(options, backend, warnings.append)  # `backend` still serves the host.
+    computes: list[Compute] = [torch or backend] * len(sources)
+    shapes = [cache_shape(each.spec, cache_mode) for each in sources]
+    weight_bytes = sum(computes[0].weight_bytes(each.matrices) for each in sources)
+    page_bytes = sum(map(computes[0].page_bytes, shapes))
     pages = pages_for(options.cache_tokens)
-    if not setup.restarted:
+    if torch:
+        if sources[1:]:
+            computes[1] = torch.for_draft(sources[1].matrices, shapes[1])
+        pages = pages or torch.choose_pages(
+            lambda program: Forward(program, source.spec, source.vectors).record(),
+            source.matrices,
+            shapes[0],
+            _usual_pages(context),
+        )
+    elif not setup.restarted:
         pages = fit_cache(pages, context, weight_bytes, page_bytes, free_memory())
 
-    models = [Model(each, backend, cache_mode, pages, progress) for each in sources]
+    models = [
+        Model(*each, cache_mode, pages, progress) for each in zip(sources, computes, strict=True)
+    ]
     costs = [CostModel.from_first_step(_time_step(each, _trial(1), progress)) for each in models]
     speculation = None
     if options.ngram or options.draft_model:
@@ -67,11 +85,13 @@ def load(setup: Setup, progress: Callable[[], None]) -> tuple[Model, Stepper, Re
         page_bytes=page_bytes,
         context=context,
         threads=backend.threads,
-        instruction_set=backend.instruction_set,
-        warnings=[warning for each in models for warning in each.warnings],
+        instruction_set=f"torch ({torch.level})" if torch else backend.instruction_set,
+        devices=torch.placement if torch else "cpu",
+        warnings=warnings + [warning for each in models for warning in each.warnings],
     )
     preparer = Preparer(models[0], vocabulary)
-    return models[0], Stepper(scheduler, vocabulary, backend, preparer, speculation), ready
+    draws = bool(torch and torch.draws)
+    return models[0], Stepper(scheduler, vocabulary, backend, preparer, speculation, draws), ready
 
 
 def fit_cache(pages: int, context: int, weight_bytes: int, page_bytes: int, free: int) -> int:
@@ -89,7 +109,11 @@ def fit_cache(pages: int, context: int, weight_bytes: int, page_bytes: int, free
             f"({pages * page_bytes / 1e9:.1f} GB). Ask for at most {spare * PAGE_TOKENS}, or for "
             "the cache mode q8."
         )
-    return pages or min(pages_for(max(context, _USUAL_CACHE_TOKENS)), spare // 2)
+    return pages or min(_usual_pages(context), spare // 2)
+
+
+def _usual_pages(context: int) -> int:
+    return pages_for(max(context, _USUAL_CACHE_TOKENS))
 
 
 def _draft_source(folder: Path, vocabulary: Vocabulary, context: int) -> Source:
@@ -116,4 +140,5 @@ def _time_step(model: Model, runs: list[Run], progress: Callable[[], None]) -> f
     model.begin(runs)
     while not model.advance(0.1):
         progress()
+    model.logits()
     return time.perf_counter() - started

@@ -5,12 +5,16 @@ from typing import Protocol
 
 import msgspec
 
-from tailrace.backends.native import Backend, Floats
+from tailrace.backends.interface import Draw
+from tailrace.backends.native import Backend
 from tailrace.core.protocol import Cancel, Command, KeepAdapters, Read, Report, Submit
+from tailrace.models.model import Model
 from tailrace.scheduler.scheduler import Plan, Scheduler
 from tailrace.text.vocabulary import Vocabulary
-from tailrace.worker.generation import Generation, Lane
+from tailrace.worker.generation import Generation, Lane, Results
 from tailrace.worker.preparation import Prepared, Preparer
+
+_UNWANTED = Draw(0.0, 0, 1.0, 0.0, 0)
 
 
 class Speculator(Protocol):
@@ -26,6 +30,7 @@ class Stepper:
         backend: Backend,
         preparer: Preparer,
         speculator: Speculator | None = None,
+        device_draws: bool = False,
     ) -> None:
         self.scheduler = scheduler
         self.report = Report()
@@ -33,7 +38,7 @@ class Stepper:
         self._preparer, self._speculator = preparer, speculator
         self._generations: dict[int, Generation] = {}
         self._preparing: dict[int, tuple[Submit, Future[Prepared]]] = {}
-        self._arrived = False
+        self._device_draws, self._arrived = device_draws, False
 
     @property
     def preparing(self) -> bool:
@@ -86,13 +91,29 @@ class Stepper:
             return False
         return wanted
 
-    def complete(self, plan: Plan, logits: Floats) -> None:
+    def results(self, plan: Plan, model: Model) -> Results:
+        """Tokens if the device can draw every one, since logits are slow to fetch from it."""
+        draws = self._plain_draws(plan) if self._device_draws else None
+        return model.draw(draws, self._vocabulary.size) if draws else model.logits()
+
+    def ran_out_of_memory(self, plan: Plan, error: MemoryError) -> None:
+        """The plan's newest job makes way. One that had the step to itself fails."""
+        planned = {entry.job for entry in plan.entries}
+        jobs = [job for job in self.scheduler.active if job in planned]
+        if len(planned) > 1 and jobs:
+            self.scheduler.isolate(jobs[-1])
+        elif jobs:
+            self._fail(jobs[0].id, error)
+
+    def complete(self, plan: Plan, results: Results) -> None:
+        if not isinstance(results, list):
+            results = results[:, : self._vocabulary.size]
         end = 0
         for job, sequence, run in plan.entries:
             end += run.outputs
             if (generation := self._generations.get(job.id)) is None:
                 continue
-            rows = logits[end - run.outputs : end, : self._vocabulary.size]
+            rows = results[end - run.outputs : end]
             try:
                 generation.absorb(sequence, run, rows, self.report)
             except Exception as error:
@@ -118,6 +139,18 @@ class Stepper:
         report.pages_in_use = self.scheduler.pool.in_use
         self.report = Report()
         return report
+
+    def _plain_draws(self, plan: Plan) -> list[Draw] | None:
+        draws = []
+        for job, sequence, run in plan.entries:
+            generation = self._generations.get(job.id)
+            if not (generation and run.outputs):
+                draws += [_UNWANTED] * run.outputs
+            elif own := generation.plain_draws(sequence, run):
+                draws += own
+            else:
+                return None
+        return draws
 
     def _start(self, submit: Submit, prepared: Future[Prepared] | None) -> None:
         try:

@@ -1,0 +1,64 @@
+"""Which backend computes. It imports torch only when torch may be the answer."""
+
+import importlib.util
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tailrace.backends.native import Backend
+from tailrace.core.errors import StartupError
+from tailrace.core.options import Options
+
+if TYPE_CHECKING:
+    from tailrace.backends.pytorch.backend import TorchBackend
+
+_DRIVERS = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so.1"))
+_SPLIT_OPTIONS = ("gpu_split", "gpu_split_auto", "autosplit_reserve", "tensor_parallel")
+_INSTALL = 'Install it with `pip install ".[gpu]"` in tailrace\'s folder'
+
+
+def torch_backend(
+    options: Options, host: Backend, warn: Callable[[str], None]
+) -> "TorchBackend | None":
+    """None means that `host` computes."""
+    if _wants_torch(options, warn):
+        from tailrace.backends.pytorch.backend import TorchBackend
+
+        return TorchBackend(options, host, warn)
+    if given := [n for n in _SPLIT_OPTIONS if getattr(options, n) != getattr(Options(), n)]:
+        warn(f"The native backend runs on the CPU, and has no use for {' or '.join(given)}.")
+    return None
+
+
+def may_have_gpu() -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(each.exists() for each in _DRIVERS)
+
+
+def _wants_torch(options: Options, warn: Callable[[str], None]) -> bool:
+    on_gpu = options.device in ("cuda", "mps")
+    if options.backend == "native":
+        if on_gpu:
+            raise StartupError(
+                f"The native backend cannot run on {options.device}. Use the backend torch, or "
+                "the device cpu."
+            )
+        return False
+    insists = on_gpu or options.backend == "torch"
+    if not insists and (options.device == "cpu" or not may_have_gpu()):
+        return False
+    if not importlib.util.find_spec("torch"):
+        if insists:
+            raise StartupError(f"The torch backend needs torch, which is missing. {_INSTALL}.")
+        warn(f"There is an NVIDIA GPU, but it needs torch, so the CPU computes. {_INSTALL}.")
+        return False
+    if insists:
+        return True
+    import torch
+
+    from tailrace.backends.pytorch.devices import why_no_cuda
+
+    if not (usable := torch.cuda.is_available()):
+        warn(f"There is an NVIDIA driver, but the CPU computes: {why_no_cuda()}.")
+    return usable

@@ -1,0 +1,92 @@
+"""One layer's keys and values, in pages.
+
+Below 16 bits a head is rotated by a Hadamard matrix, so that one scale serves all of it.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tailrace.backends.interface import CacheShape
+from tailrace.backends.pytorch.bits import from_planes, plane_widths, rotated, to_planes
+from tailrace.core.options import PAGE_TOKENS
+
+LARGEST_HALF = 65504.0
+SCALE_TRIES = 6
+
+
+def _stored_as(shape: CacheShape) -> dict[str, tuple[torch.dtype, int]]:
+    """Of one head's key or value."""
+    if not shape.mode.startswith("q"):
+        return {"data": (torch.float32 if shape.mode == "f32" else torch.float16, shape.head_dim)}
+    low, high = (shape.head_dim * width // 8 for width in plane_widths(int(shape.mode[1:])))
+    widths = {"data": (torch.uint8, low), "high": (torch.uint8, high), "scales": (torch.float16, 1)}
+    return {name: each for name, each in widths.items() if each[1]}
+
+
+def page_bytes(shape: CacheShape) -> int:
+    head = sum(dtype.itemsize * width for dtype, width in _stored_as(shape).values())
+    return shape.layers * 2 * shape.kv_heads * PAGE_TOKENS * head
+
+
+class Cache:
+    """Each tensor is [pages, keys and values, heads, tokens, width]."""
+
+    def __init__(self, shape: CacheShape, pages: int, device: torch.device) -> None:
+        self.shape, self.bits = shape, int(shape.mode[1:])
+        self.span = shape.head_dim & -shape.head_dim if self.bits <= 8 else 1
+        self.tensors = {
+            name: _reserve((pages, 2, shape.kv_heads, PAGE_TOKENS, width), dtype, device)
+            for name, (dtype, width) in _stored_as(shape).items()
+        }
+
+    def turned(self, heads: Tensor) -> Tensor:
+        """Into the basis that heads are stored in, or back out of it."""
+        return rotated(heads, self.span) if self.span > 1 else heads
+
+    def write(self, pages: Tensor, positions: Tensor, heads: Tensor) -> None:
+        """`heads` is [tokens, keys and values, heads, head_dim]."""
+        if self.bits <= 8:
+            given = self._quantised(self.turned(heads))
+        else:
+            given = {"data": _halves(heads) if self.bits == 16 else heads}
+        places = positions % PAGE_TOKENS
+        for name, tensor in self.tensors.items():
+            tensor[pages, :, :, places] = given[name]
+
+    def read(self, pages: Tensor) -> Tensor:
+        """As [keys and values, heads, tokens, head_dim], in the stored basis."""
+        own = {n: t.index_select(0, pages).permute(1, 2, 0, 3, 4) for n, t in self.tensors.items()}
+        if self.bits > 8:
+            values = own["data"].to(torch.float32, memory_format=torch.contiguous_format)
+        else:
+            codes = from_planes(own["data"], own.get("high"), self.bits)
+            values = (codes.float() - (1 << self.bits - 1)) * own["scales"]
+        return values.flatten(2, 3)
+
+    def _quantised(self, heads: Tensor) -> dict[str, Tensor]:
+        """With the best of a few scales around the one that gives the extreme the lowest code."""
+        zero = 1 << self.bits - 1
+        lowest, highest = torch.aminmax(heads, dim=-1, keepdim=True)
+        extreme = torch.where(highest > -lowest, highest, lowest)
+        tries = _halves(-extreme / (zero - 1 + torch.arange(SCALE_TRIES, device=heads.device) / 2))
+        scales, values = tries.float()[..., None], heads[..., None, :]
+        codes = (values / scales + 0.5).floor().nan_to_num(0).clamp(-zero, zero - 1)
+        best = (values - codes * scales).square().sum(-1).argmin(-1, keepdim=True)
+        chosen = codes.take_along_dim(best[..., None], -2).squeeze(-2)
+        data, high = to_planes((chosen + zero).to(torch.uint8), self.bits)
+        planes = {"data": data} if high is None else {"data": data, "high": high}
+        return planes | {"scales": tries.gather(-1, best)}
+
+
+def _halves(values: Tensor) -> Tensor:
+    return values.clamp(-LARGEST_HALF, LARGEST_HALF).half()
+
+
+def _reserve(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    untouched = np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)  # Takes memory once used.
+    return torch.from_numpy(untouched).view(dtype).view(shape)

@@ -1,0 +1,127 @@
+"""Which devices there are, how much room they have, and which kernels they run."""
+
+import importlib.util
+import math
+import os
+import shutil
+from collections.abc import Callable
+from typing import Literal, NamedTuple, get_args
+
+import torch
+
+from tailrace.backends.machine import free_memory
+from tailrace.backends.pytorch.plain import Kernels
+from tailrace.core.errors import StartupError
+from tailrace.core.options import Options
+
+MIB, GIB = 1 << 20, 1 << 30
+Level = Literal["plain", "triton", "graphs"]  # Each adds to the one before it.
+
+
+class Device(NamedTuple):
+    name: str
+    budget: float  # Bytes of weights and cache that the user allows it.
+    reserve: float  # Bytes that the user wants left free.
+
+
+def choose_devices(options: Options, warn: Callable[[str], None]) -> list[Device]:
+    """On a CPU, each entry of `gpu_split` stands for a device."""
+    kind, split = _kind(options.device), options.gpu_split
+    count = {"cuda": torch.cuda.device_count(), "mps": 1, "cpu": len(split) or 1}[kind]
+    if count == 1 and split[1:]:
+        warn(f"There is one {kind} device, so gpu_split does not apply.")
+        split = ()
+    if len(split) > count:
+        raise StartupError(
+            f"gpu_split has {len(split)} entries, but torch sees {count} GPUs. Give one for each, "
+            "or check CUDA_VISIBLE_DEVICES."
+        )
+    if split and not any(split):
+        raise StartupError("Every entry of gpu_split is 0. Give at least one GPU some memory.")
+    names = [f"cuda:{index}" if kind == "cuda" else kind for index in range(count)]
+    if split:
+        devices = [Device(names[i], gib * GIB, 0) for i, gib in enumerate(split) if gib]
+    else:
+        reserves = [*options.autosplit_reserve, *[0.0] * count]
+        used = names if options.gpu_split_auto or options.tensor_parallel else names[:1]
+        devices = [Device(name, math.inf, reserves[i] * MIB) for i, name in enumerate(used)]
+    if options.tensor_parallel and not devices[1:]:
+        warn(f"Only {devices[0].name} is in use, so tensor_parallel does not apply.")
+    return devices
+
+
+def _kind(asked: str) -> str:
+    if asked == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if asked == "cuda" and not torch.cuda.is_available():
+        raise StartupError(f"There is no cuda device: {why_no_cuda()}, or use the device cpu.")
+    if asked == "mps" and not torch.backends.mps.is_available():
+        raise StartupError(
+            f"There is no mps device: torch {torch.__version__} finds no Apple GPU. Use the device "
+            "auto."
+        )
+    return asked
+
+
+def why_no_cuda() -> str:
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA. Install a CUDA build of it"
+    return (
+        f"torch {torch.__version__}, for CUDA {torch.version.cuda}, sees 0 GPUs. Check the driver "
+        "and CUDA_VISIBLE_DEVICES"
+    )
+
+
+def free_bytes(device: str) -> int:
+    if device == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+    if device == "cpu":
+        return free_memory()
+    try:
+        return torch.cuda.mem_get_info(device)[0]
+    except RuntimeError:  # It is too full even to be asked, or another process has sole use of it.
+        return 0
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only CUDA's allocator has an exception of its own. Any other CUDA error is a fault."""
+    others = ("DefaultCPUAllocator", "MPS backend out of memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(each in str(error) for each in others)
+
+
+def choose_level(devices: list[Device], warn: Callable[[str], None]) -> Level:
+    asked = os.environ.get("TAILRACE_KERNELS", "").strip().lower()
+    levels: tuple[Level, ...] = get_args(Level)
+    if asked and asked not in levels:
+        raise StartupError(f"TAILRACE_KERNELS is {asked!r}. Use one of {', '.join(levels)}.")
+    on_gpu = devices[0].name.startswith("cuda")
+    if asked == "plain" or not (asked or on_gpu):
+        return "plain"
+    obstacle = _obstacle_to_triton(devices, interpreted=asked == "triton" and not on_gpu)
+    if obstacle and asked:
+        raise StartupError(f"TAILRACE_KERNELS asks for {asked}, but {obstacle}.")
+    if obstacle:
+        warn(f"Plain torch operations will run, which is much slower, because {obstacle}.")
+        return "plain"
+    return "triton" if asked == "triton" else "graphs"
+
+
+def _obstacle_to_triton(devices: list[Device], interpreted: bool) -> str:
+    if not importlib.util.find_spec("triton"):
+        return "triton is not installed"
+    if interpreted and os.environ.get("TRITON_INTERPRET") == "1":
+        return ""
+    if not devices[0].name.startswith("cuda"):
+        return "that needs an NVIDIA GPU"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler, and there is none"
+    old = [each.name for each in devices if torch.cuda.get_device_capability(each.name) < (8, 0)]
+    return f"Triton needs compute capability 8.0, which {old[0]} lacks" if old else ""
+
+
+def kernels_for(level: Level) -> Kernels:
+    if level == "plain":
+        return Kernels()
+    from tailrace.backends.pytorch.kernels.launch import TritonKernels
+
+    return TritonKernels()

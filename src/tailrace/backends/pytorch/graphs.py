@@ -1,0 +1,55 @@
+"""CUDA graphs, and a clock that does not wait for the device."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+SIZES = (1, 2, 4, 8, 16, 32, 64)  # A step's tokens are padded to one of these.
+
+Work = Callable[[], None]
+
+
+def capturer(device: torch.device) -> Callable[[Work], Work]:
+    """Turns work into its replay. The graphs share memory, so only the last one's result holds."""
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def capture(work: Work) -> Work:
+        graph = torch.cuda.CUDAGraph()
+        # NCCL has threads of its own, which must be free to call CUDA meanwhile.
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+    return capture
+
+
+class Stopwatch:
+    """Adds up stretches of a device's work."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._queued = device.type == "cuda"
+        self._seconds = 0.0
+        self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        if not self._queued:
+            started = time.perf_counter()
+            yield
+            self._seconds += time.perf_counter() - started
+        elif torch.cuda.is_current_stream_capturing():
+            yield
+        else:
+            start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            yield
+            stop.record()
+            self._events.append((start, stop))
+
+    @property
+    def seconds(self) -> float:
+        if self._events:
+            self._events[-1][1].synchronize()
+        return self._seconds + sum(a.elapsed_time(b) for a, b in self._events) / 1000

@@ -1,0 +1,1 @@
+"""Triton's kernels. Each has a twin in plain torch, which says what it must compute."""

@@ -1,0 +1,196 @@
+"""Linear layers, tables and mixtures of experts, on one device."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tailrace.backends import interface
+from tailrace.backends.interface import Linear, Mixture
+from tailrace.backends.pytorch.bits import rotated
+from tailrace.backends.pytorch.decoding import decoded
+from tailrace.backends.pytorch.matrices import Matrix, joined
+from tailrace.backends.pytorch.plain import Kernels, Norm
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda values: values,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+}
+
+
+class Adapter(NamedTuple):
+    pairs: Mapping[str, tuple[Tensor, Tensor]]
+    factors: Tensor  # A column, with 0 for the rows that do not use it.
+
+    def of_rows(self, rows: Tensor) -> "Adapter":
+        return Adapter(self.pairs, self.factors[rows])
+
+
+def norm_on(device: torch.device, norm: interface.Norm | None) -> Norm | None:
+    if norm is None:
+        return None
+    bias = None if norm.bias is None else torch.tensor(norm.bias, device=device)
+    return Norm(torch.tensor(norm.weight, device=device), norm.epsilon, bias)
+
+
+def moved(matrix: Matrix, device: torch.device) -> Matrix:
+    return matrix.map(lambda tensor: tensor.contiguous().to(device))
+
+
+def look_up(table: Matrix, indices: Tensor, first: int) -> Tensor:
+    """The table's rows are numbered from `first`. Other indices give zeros."""
+    own = (indices - first).clamp(0, table.rows - 1)
+    bands = [decoded(band.map(lambda each: each.index_select(0, own))) for band in table.bands]
+    rows = torch.cat(bands, 1) if bands[1:] else bands[0]
+    if table.span > 1:
+        rows = rotated(rows, table.span)
+    return torch.where((own + first == indices)[:, None], rows, 0)
+
+
+class Projection:
+    """`matrices` hold the segments' rows in turn, and `sizes` says how many each segment has."""
+
+    def __init__(
+        self, kernels: Kernels, layer: Linear, sizes: Sequence[int], matrices: Sequence[Matrix]
+    ) -> None:
+        device = matrices[0].bands[0].tensors["data"].device
+        self._kernels, self._layer, self._matrices = kernels, layer, matrices
+        self._norm, self._width = norm_on(device, layer.norm), sum(sizes)
+        ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        self._places = {s.name: slice(*e) for s, e in zip(layer.segments, ends, strict=True)}
+        self._bias = None
+        if any(segment.bias is not None for segment in layer.segments):
+            bias = np.zeros(self._width, np.float32)
+            for name, own in layer.segments:
+                bias[self._places[name]] = 0 if own is None else own
+            self._bias = torch.tensor(bias, device=device)
+
+    def __call__(
+        self,
+        values: Tensor,
+        adapters: Sequence[Adapter],
+        target: Tensor | None = None,
+        experts: Tensor | None = None,
+    ) -> Tensor:
+        """Adds to `target`, if there is one."""
+        kernels, layer, add = self._kernels, self._layer, target is not None
+        out = values.new_empty(len(values), self._width) if target is None else target
+        start, before = 0, None
+        for matrix in self._matrices:
+            if not (before and matrix.reads_as(before)):
+                prepared = kernels.prepare(values, self._norm, matrix)
+            part = out[:, start : start + matrix.rows]
+            if matrix.output_factors is None:
+                self._multiply(prepared, matrix, part, add, experts)
+            else:
+                stored = values.new_empty(len(values), len(matrix.output_factors))
+                self._multiply(prepared, matrix, stored, False, None)
+                restored = kernels.restore(stored, matrix.output_factors)
+                (part.add_ if add else part.copy_)(restored.narrow(1, matrix.skip, matrix.rows))
+            start, before = start + matrix.rows, matrix
+        if adapters:
+            self._adapt(self._norm(values) if self._norm else values, adapters, out)
+        if self._bias is not None:
+            out += self._bias
+        if layer.gated:
+            gate, up = out.chunk(2, 1)
+            out = _ACTIVATIONS[layer.activation](gate) * up
+        else:
+            out = _ACTIVATIONS[layer.activation](out)
+        return (out / layer.softcap).tanh() * layer.softcap if layer.softcap else out
+
+    def _multiply(
+        self, values: Tensor, matrix: Matrix, out: Tensor, add: bool, experts: Tensor | None
+    ) -> None:
+        start = 0
+        for band in matrix.bands:
+            own = values[:, start : start + band.columns]
+            self._kernels.multiply(own, band, out, add or start > 0, experts)
+            start += band.columns
+
+    def _adapt(self, values: Tensor, adapters: Sequence[Adapter], out: Tensor) -> None:
+        for (pairs, factors), (name, place) in itertools.product(adapters, self._places.items()):
+            if name in pairs:
+                first, second = pairs[name]
+                # Not a product with 0, or one job's infinity would become another's NaN.
+                out[:, place] += torch.where(factors != 0, values @ first.T * factors @ second.T, 0)
+
+
+def projection(
+    kernels: Kernels, layer: Linear, host: Mapping[str, Matrix], device: torch.device
+) -> Projection:
+    own = [host[segment.name] for segment in layer.segments]
+    matrices = [moved(matrix, device) for matrix in joined(own)]
+    return Projection(kernels, layer, [matrix.rows for matrix in own], matrices)
+
+
+class Experts:
+    """A mixture, or the part of its sum that comes from the experts in `own`."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        mixture: Mixture,
+        own: Sequence[int],
+        host: Mapping[str, Matrix],
+        device: torch.device,
+    ) -> None:
+        self._mixture, self._norm = mixture, norm_on(device, mixture.norm)
+        self._router = projection(kernels, Linear([mixture.router]), host, device)
+        places = [own.index(i) if i in own else -1 for i in range(len(mixture.experts))]
+        self._places = torch.tensor(places, dtype=torch.int32, device=device)
+        (into, all_into), (out_of, all_out_of) = (
+            _halves(kernels, [mixture.experts[i][half] for i in own], host, device)
+            for half in (0, 1)
+        )
+        self._each = list(zip(into, out_of, strict=True))
+        self._stacked = (all_into, all_out_of) if all_into and all_out_of else None
+        # Past this, it is cheaper to ask the host which rows each expert has, and to read it once.
+        self.most_unsorted = 2 * len(mixture.experts) // mixture.chosen if self._stacked else 0
+
+    def __call__(self, values: Tensor, adapters: Sequence[Adapter]) -> Tensor:
+        assert self._norm
+        values, count = self._norm(values), self._mixture.chosen
+        shares, chosen = self._router(values, adapters).softmax(-1).topk(count)
+        if self._mixture.renormalise:
+            shares = shares / shares.sum(-1, keepdim=True)
+        places = self._places[chosen.flatten()]
+        if self._stacked and len(values) <= self.most_unsorted and not adapters:
+            into, out_of = self._stacked
+            inner = into(values[:, None].expand(-1, count, -1).flatten(0, 1), (), experts=places)
+            parts = out_of(inner, (), experts=places)
+        else:
+            parts = values.new_zeros(len(places), values.shape[1])
+            sizes = torch.bincount(places + 1, minlength=len(self._each) + 1).tolist()
+            _, *groups = torch.split(places.argsort(stable=True), sizes)
+            for (into, out_of), slots in zip(self._each, groups, strict=True):
+                if len(slots):
+                    rows = slots // count
+                    used = [adapter.of_rows(rows) for adapter in adapters]
+                    parts[slots] = out_of(into(values[rows], used), used)
+        return torch.sum(parts.unflatten(0, (-1, count)) * shares[..., None], 1)
+
+
+def _halves(
+    kernels: Kernels, layers: list[Linear], host: Mapping[str, Matrix], device: torch.device
+) -> tuple[list[Projection], Projection | None]:
+    """One half of each expert, and if they are alike, a projection that chooses among them."""
+    segments = [segment for layer in layers for segment in layer.segments]
+    stackable = kernels.capturable and all(segment.bias is None for segment in segments)
+    stacks = joined([host[segment.name] for segment in segments]) if stackable else []
+    if len(stacks) != 1 or len(layers) == 1:
+        return [projection(kernels, layer, host, device) for layer in layers], None
+    stack, sizes = moved(stacks[0], device), [host[s.name].rows for s in layers[0].segments]
+    rows = sum(sizes)
+    each = [
+        Projection(kernels, layer, sizes, [stack.between(i * rows, (i + 1) * rows)])
+        for i, layer in enumerate(layers)
+    ]
+    return each, Projection(kernels, layers[0], sizes, [stack._replace(rows=rows)])

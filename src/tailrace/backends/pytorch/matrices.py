@@ -1,0 +1,260 @@
+"""Weights as tensors, still quantised: packed on the host, cut or joined, and moved to a device."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tailrace.backends.pytorch.bits import plane_widths, to_planes
+from tailrace.core import weights
+from tailrace.core.weights import (
+    BLOCK,
+    HADAMARD_SPAN,
+    Blocks,
+    Codes,
+    Layout,
+    Plain,
+    Trellis,
+    Weight,
+)
+
+TILE = 16  # The side of a trellis tile.
+_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+
+class Cut(NamedTuple):
+    """The outputs and inputs of a matrix that one device takes."""
+
+    rows: range
+    columns: range
+
+
+def whole(weight: Weight) -> Cut:
+    return Cut(range(weight.rows), range(weight.columns))
+
+
+class Band(NamedTuple):
+    """`tensors` are named by `stored_as`. Each has a row for every output, or for every tile."""
+
+    layout: Layout
+    columns: int
+    tensors: dict[str, Tensor]
+
+    @property
+    def rows(self) -> int:
+        return len(self.tensors["data"]) * _rows_together(self.layout)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return self._replace(tensors={name: change(each) for name, each in self.tensors.items()})
+
+    def between(self, start: int, stop: int) -> Self:
+        step = _rows_together(self.layout)
+        return self.map(lambda tensor: tensor[start // step : stop // step])
+
+
+class Matrix(NamedTuple):
+    """As `Weight`. A cut through a block keeps the whole block, which `lead` and `skip` undo."""
+
+    rows: int
+    bands: tuple[Band, ...]
+    order: Tensor | None = None
+    input_factors: Tensor | None = None
+    output_factors: Tensor | None = None
+    lead: int = 0  # Zeros before the input.
+    skip: int = 0  # Stored rows before the first output.
+
+    @property
+    def stored_columns(self) -> int:
+        return sum(band.columns for band in self.bands)
+
+    @property
+    def span(self) -> int:
+        """Of the Hadamard matrix that its input is multiplied by. 1 is none."""
+        if self.input_factors is not None:
+            return HADAMARD_SPAN
+        layout = self.bands[0].layout
+        return BLOCK if isinstance(layout, Blocks) and layout.rotated else 1
+
+    @property
+    def exact(self) -> bool:
+        return self.bands[0].layout == Plain("f32")
+
+    def reads_as(self, other: "Matrix") -> bool:
+        """Whether an input that was made ready for one also serves the other."""
+        own = (self.order, self.input_factors, other.order, other.input_factors)
+        forms = {(m.span, m.lead, m.stored_columns, m.exact) for m in (self, other)}
+        return len(forms) == 1 and all(each is None for each in own)
+
+    def between(self, start: int, stop: int) -> Self:
+        """A view of some rows of a matrix that `joined` made."""
+        bands = tuple(band.between(start, stop) for band in self.bands)
+        return self._replace(rows=stop - start, bands=bands)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
+        own = (self.order, self.input_factors, self.output_factors)
+        order, before, after = (None if each is None else change(each) for each in own)
+        bands = tuple(band.map(change) for band in self.bands)
+        return Matrix(self.rows, bands, order, before, after, self.lead, self.skip)
+
+
+def _rows_together(layout: Layout) -> int:
+    return TILE if isinstance(layout, Trellis) else 1
+
+
+def stored_as(
+    layout: Layout, rows: int, columns: int
+) -> dict[str, tuple[torch.dtype, tuple[int, int]]]:
+    if isinstance(layout, Plain):
+        return {"data": (_DTYPES[layout.dtype], (rows, columns))}
+    if isinstance(layout, Trellis):
+        return {"data": (torch.int32, (rows // TILE, columns // TILE * 4 * layout.half_bits))}
+    low, high = plane_widths(layout.bits)
+    groups, subgroups = columns // layout.group, layout.subgroup and columns // layout.subgroup
+    widths = {
+        "data": (torch.uint8, columns * low // 8),
+        "high": (torch.uint8, columns * high // 8),
+        "scales": (torch.float16, groups),
+        "minimums": (torch.float16, groups * layout.minimums),
+        "sub_scales": (torch.int8, subgroups),
+        "sub_minimums": (torch.uint8, subgroups * layout.minimums),
+    }
+    return {name: (dtype, (rows, width)) for name, (dtype, width) in widths.items() if width}
+
+
+def pack(
+    weight: Weight, quantise: Callable[[weights.Floats, int], Codes], progress: Callable[[], None]
+) -> Iterator[Band]:
+    for band in weight.bands:
+        layout = band.layout
+        shapes = stored_as(layout, weight.stored_rows, band.columns)
+        tensors = {name: torch.empty(shape, dtype=dtype) for name, (dtype, shape) in shapes.items()}
+        packed = Band(layout, band.columns, tensors)
+        for start, stop in weight.pieces():
+            piece = band.read(start, stop)
+            if isinstance(layout, Blocks) and not isinstance(piece, Codes):
+                piece = quantise(piece, layout.bits)
+            given = _tensors_of(piece, layout)
+            for name, tensor in packed.between(start, stop).tensors.items():
+                tensor.copy_(given[name])
+            progress()
+        yield packed
+
+
+def _tensors_of(piece: weights.Piece, layout: Layout) -> dict[str, Tensor]:
+    def tensor(array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+
+    if isinstance(piece, Codes):
+        assert isinstance(layout, Blocks)
+        given = {name: tensor(each) for name, each in piece._asdict().items() if each is not None}
+        data, high = to_planes(given["codes"], layout.bits)
+        return given | {"data": data} | ({} if high is None else {"high": high})
+    return {
+        "data": tensor(piece.view(np.int32) if isinstance(layout, Trellis) else piece).flatten(1)
+    }
+
+
+class _Extent(NamedTuple):
+    """What must be stored for a cut."""
+
+    rows: range
+    columns: range
+    bands: dict[int, tuple[range, Layout]]  # The columns of each band, and their layout.
+
+
+def _extent(weight: Weight, cut: Cut) -> _Extent:
+    def widened(numbers: range, unit: int) -> range:
+        return range(numbers.start - numbers.start % unit, numbers.stop + -numbers.stop % unit)
+
+    rows, columns = cut
+    if weight.output_factors is not None:
+        rows, columns = widened(rows, HADAMARD_SPAN), widened(columns, HADAMARD_SPAN)
+    elif not isinstance(weight.bands[0].layout, Plain):
+        columns = widened(columns, BLOCK)
+    bands, first = {}, 0
+    for index, (layout, width, _) in enumerate(weight.bands):
+        if own := range(max(0, columns.start - first), min(width, columns.stop - first)):
+            if isinstance(layout, Blocks):  # A group that is cut through becomes smaller ones.
+                ends = math.gcd(own.start, own.stop)
+                subgroup = layout.subgroup and math.gcd(layout.subgroup, ends)
+                layout = replace(layout, group=math.gcd(layout.group, ends), subgroup=subgroup)
+            bands[index] = own, layout
+        first += width
+    return _Extent(rows, columns, bands)
+
+
+def matrix_bytes(weight: Weight, cut: Cut) -> int:
+    rows, columns, bands = _extent(weight, cut)
+    size = sum(
+        dtype.itemsize * math.prod(shape)
+        for own, layout in bands.values()
+        for dtype, shape in stored_as(layout, len(rows), len(own)).values()
+    )
+    vectors = (
+        (weight.order, columns),
+        (weight.input_factors, columns),
+        (weight.output_factors, rows),
+    )
+    return size + sum(4 * len(numbers) for vector, numbers in vectors if vector is not None)
+
+
+def cut_out(weight: Weight, packed: Sequence[Band], cut: Cut) -> Matrix:
+    """Views, where it can. A weight with an `order` is cut by rows alone."""
+
+    def vector(values: NDArray[Any] | None, kept: range) -> Tensor | None:
+        return None if values is None else torch.tensor(values[kept.start : kept.stop])
+
+    assert weight.order is None or len(cut.columns) == weight.columns
+    rows, columns, bands = _extent(weight, cut)
+    return Matrix(
+        len(cut.rows),
+        tuple(
+            _narrowed(packed[index].between(rows.start, rows.stop), own, layout)
+            for index, (own, layout) in bands.items()
+        ),
+        vector(weight.order, columns),
+        vector(weight.input_factors, columns),
+        vector(weight.output_factors, rows),
+        lead=cut.columns.start - columns.start,
+        skip=cut.rows.start - rows.start,
+    )
+
+
+def _narrowed(band: Band, columns: range, layout: Layout) -> Band:
+    if len(columns) == band.columns:
+        return band
+    tensors = {}
+    for name, (_, (_, width)) in stored_as(layout, band.rows, len(columns)).items():
+        tensor = band.tensors[name]
+        # An element of the new tensor covers as many columns as one of the old, or fewer.
+        places = (columns.start * width // len(columns) + torch.arange(width)) * len(columns)
+        tensors[name] = tensor[:, places * tensor.shape[1] // (width * band.columns)]
+    return Band(layout, len(columns), tensors)
+
+
+def joined(matrices: Sequence[Matrix]) -> list[Matrix]:
+    """Neighbours that are alike become one matrix, with the rows of each in turn."""
+
+    def kind(numbered: tuple[int, Matrix]) -> object:
+        index, matrix = numbered
+        if matrix.order is not None or matrix.input_factors is not None:
+            return index
+        return matrix.lead, [(band.layout, band.columns) for band in matrix.bands]
+
+    def join(alike: list[Matrix]) -> Matrix:
+        bands = tuple(
+            band._replace(
+                tensors={n: torch.cat([m.bands[i].tensors[n] for m in alike]) for n in band.tensors}
+            )
+            for i, band in enumerate(alike[0].bands)
+        )
+        return alike[0]._replace(rows=sum(matrix.rows for matrix in alike), bands=bands)
+
+    groups = [[m for _, m in alike] for _, alike in itertools.groupby(enumerate(matrices), kind)]
+    return [join(alike) if alike[1:] else alike[0] for alike in groups]

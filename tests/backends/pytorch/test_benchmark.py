@@ -1,0 +1,12 @@
+import re
+
+from benchmarks.gpu import main
+from tests.support.devices import DEVICE
+
+
+def test_the_benchmark_runs_on_a_narrow_model(capsys):
+    main(["--device", DEVICE, "--layers=2", "--shrink=32", "--rounds=1"])
+    rows = re.findall(
+        r"^\| (\w+).* \| \d+ \| \d+ \| \d+ \| \d+% \|$", capsys.readouterr().out, re.M
+    )
+    assert rows == ["q4", "EXL3", "transformers"]

@@ -1,0 +1,161 @@
+"""Plain torch against the layouts' definition in numpy, and Triton against both."""
+
+import numpy as np
+import pytest
+import torch
+
+from tailrace.backends.interface import Attention, CacheShape, Linear, Norm, Rotary, Segment
+from tailrace.backends.pytorch.batch import Inputs, batch_of
+from tailrace.backends.pytorch.cache import Cache
+from tailrace.backends.pytorch.devices import kernels_for
+from tailrace.backends.pytorch.layers import norm_on, projection
+from tailrace.backends.pytorch.matrices import Cut, cut_out, matrix_bytes, pack, whole
+from tailrace.backends.pytorch.plain import Heads
+from tailrace.checkpoints.dequantise import rows_of
+from tailrace.core.runs import Run
+from tailrace.core.weights import Blocks, Plain, Trellis
+from tests.support.devices import DEVICE, THOROUGH
+from tests.support.synthetic import random_weight
+
+LAYOUTS = [
+    *map(Plain, ("f32", "f16", "bf16")),
+    *(Blocks(bits, rotated=True) for bits in (4, 6, 8)),
+    Blocks(5, minimums=True),
+    Blocks(2, 256, 16, minimums=True, nibbles=True),
+    Blocks(3, 256, 16),
+    Blocks(4, 256, 32, minimums=True),
+    Blocks(4, 256, 32, lookup=True),
+    Blocks(4, 768, 768, minimums=True, nibbles=True),
+    Trellis(2, "3inst"),
+    Trellis(5, "mul1"),
+    Trellis(6, "mcg"),
+    Trellis(16, "mul1"),
+]
+if THOROUGH:
+    LAYOUTS += [Trellis(half_bits, "mul1") for half_bits in (3, 4, 7, 8, 10, 12, 14)]
+
+
+def matrix_of(weight, cut=None):
+    return cut_out(weight, list(pack(weight, None, lambda: None)), cut or whole(weight))
+
+
+def product(level, matrix, values, norm=None, target=None):
+    layer, device = Linear([Segment("w")], norm), torch.device(DEVICE)
+    project = projection(kernels_for(level), layer, {"w": matrix}, device)
+    target = None if target is None else torch.tensor(target, device=device)
+    return project(torch.tensor(values, device=device), (), target).cpu().numpy()
+
+
+def normal(*shape, seed=1):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_products(layout):
+    rows = 150 if THOROUGH else 11
+    weight = random_weight(rows, 768, layout)
+    matrix, values = matrix_of(weight), normal(40, 768)
+    expected = values @ rows_of(weight, 0, rows).T
+    assert np.abs(product("plain", matrix, values) - expected).max() < 5e-5
+    most = 5e-5 if matrix.exact else 2e-3 * np.abs(expected).max()  # Inputs are rounded to halves.
+    every_tile = THOROUGH or layout in (Plain("f32"), Blocks(4, rotated=True))
+    for tokens in (1, 2, 40) if every_tile else (1 + LAYOUTS.index(layout) % 2,):
+        assert np.abs(product("triton", matrix, values[:tokens]) - expected[:tokens]).max() < most
+
+
+@pytest.mark.parametrize("level", ["plain", "triton"])
+def test_bands_in_an_order_with_a_norm_and_a_residual(level):
+    weight = random_weight(20, 1120, Blocks(8), Blocks(3), ordered=True)
+    values, target, scale = normal(2, 1120), normal(2, 20), normal(1120)
+    normed = values / np.sqrt((values**2).mean(1, keepdims=True) + 0.5) * scale
+    found = product(level, matrix_of(weight), values, Norm(scale, 0.5), target)
+    assert np.abs(found - target - normed @ rows_of(weight, 0, 20).T).max() < 3e-3
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_a_cut_through_blocks_keeps_its_values_and_has_the_size_foretold(layout):
+    weight, cut = random_weight(300, 768, layout), Cut(range(144, 290), range(176, 592))
+    matrix, values, sizes = matrix_of(weight, cut), normal(2, 416), []
+    expected = values @ rows_of(weight, 144, 290)[:, 176:592].T
+    assert np.abs(product("plain", matrix, values) - expected).max() < 5e-5
+    if THOROUGH or layout == Blocks(3, 256, 16):
+        assert np.abs(product("triton", matrix, values) - expected).max() < 6e-3
+    matrix.map(lambda tensor: sizes.append(tensor.nbytes) or tensor)
+    assert sum(sizes) == matrix_bytes(weight, cut)
+
+
+KV_HEADS = 2 if THOROUGH else 1  # The interpreter is slow, and whole models cover several.
+
+
+def layer_of(mode, head_dim, pairs=None, normed=False, **how):
+    device = torch.device(DEVICE)
+    pairs = head_dim // 2 if pairs is None else pairs
+    rotary = Rotary(tuple(0.7**i for i in range(pairs)), 1.1)
+    norms = [Norm(1 + normal(head_dim, seed=i) / 4, 0.1) if normed else None for i in (2, 3)]
+    return Heads(
+        Attention(rotary, head_dim**-0.5, **how),
+        *(norm_on(device, norm) for norm in norms),
+        torch.tensor(rotary.frequencies, device=device),
+        Cache(CacheShape(1, 3 * KV_HEADS, KV_HEADS, head_dim, mode), 40, device),
+    )
+
+
+def step(method, heads, runs, tile_tokens=1):
+    batch = batch_of(runs, tile_tokens, {})
+    inputs = Inputs(batch, torch.tensor(batch.numbers, device=DEVICE))
+    qkv = torch.tensor(
+        normal(batch.tokens, 5 * KV_HEADS * heads.cache.shape.head_dim), device=DEVICE
+    )
+    return method(qkv, heads, inputs).cpu().numpy()
+
+
+CASES = [
+    ("f32", 16, {"causal": False, "pairs": 0}),
+    ("f16", 64, {"window": 50, "softcap": 2.0, "normed": True}),
+    ("q8", 48, {"pairs": 18}),
+    ("q6", 80, {}),
+    ("q4", 32, {"window": 33}),
+]
+if THOROUGH:
+    CASES += [(mode, size, {}) for mode in ("f32", "f16", "q6") for size in (128, 256)]
+
+
+@pytest.mark.parametrize(("mode", "head_dim", "how"), CASES, ids=str)
+def test_storing(mode, head_dim, how):
+    runs, found = [Run([0], 31, [7], 0), Run([0], 70, [0, 0, 5], 0)], []
+    for level in ("plain", "triton"):
+        heads = layer_of(mode, head_dim, **how)
+        queries = step(kernels_for(level).store, heads, runs)
+        found.append((queries, heads.cache.read(torch.arange(8, device=DEVICE)).cpu().numpy()))
+    (queries, cached), (triton_queries, triton_cached) = found
+    assert np.abs(queries - triton_queries).max() < 1e-5
+    assert np.count_nonzero(cached.any(-1)) == 2 * 2 * KV_HEADS
+    # A value that lies halfway between two codes may go either way.
+    assert np.count_nonzero(np.abs(cached - triton_cached) > 4e-3) <= 1
+
+
+@pytest.mark.parametrize(("mode", "head_dim", "how"), CASES, ids=str)
+def test_attention_in_prefill_and_in_split_decode(monkeypatch, mode, head_dim, how):
+    plain, triton = kernels_for("plain"), kernels_for("triton")
+    monkeypatch.setattr(triton, "store", plain.store)  # So that both read the same codes.
+    if not THOROUGH:
+        monkeypatch.setattr("tailrace.backends.pytorch.kernels.launch._BUSY_PROGRAMS", 6)
+    heads, long, short = layer_of(mode, head_dim, **how), [9, 2, 30, 4, 17], [11]
+    if heads.cache.bits > 8:
+        heads.cache.tensors["data"].fill_(torch.nan)  # What another job left must not be read.
+    step(plain.store, heads, [Run([0] * 140, 0, long, 0), Run([0] * 2, 0, short, 0)])
+    for runs, tile_tokens in (
+        ([Run([0], 140, long, 1), Run([0], 2, short, 1)], 1),
+        ([Run([0] * 7, 123, long, 1), Run([0], 0, short, 1)], 5),
+    ):
+        expected = step(plain.attend, heads, runs, tile_tokens)
+        difference = step(triton.attend, heads, runs, tile_tokens) - expected
+        assert np.abs(difference).max() < (1e-5 if mode == "f32" else 4e-3)
+
+
+@pytest.mark.parametrize("window", [0, 40])
+def test_plain_attention_is_the_same_in_pieces(monkeypatch, window):
+    heads, runs = layer_of("f32", 16, window=window), [Run([0] * 150, 0, [4, 1, 8, 2, 6], 0)]
+    expected = step(kernels_for("plain").attend, heads, runs)
+    monkeypatch.setattr("tailrace.backends.pytorch.plain._PAGES_AT_ONCE", 2)
+    assert np.abs(step(kernels_for("plain").attend, heads, runs) - expected).max() < 1e-5

@@ -1,0 +1,169 @@
+import gc
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tailrace.backends.pytorch import graphs
+from tailrace.backends.pytorch.plain import Kernels
+from tailrace.checkpoints.spec import Experts, Layer
+from tailrace.core.runs import Run
+from tailrace.core.weights import Blocks
+from tailrace.models.model import Model
+from tests.backends.pytorch.cases import PAGES, SOURCES, TOKENS, check, expected, random_pairs
+from tests.support.devices import DEVICE, THOROUGH, torch_backend
+from tests.support.synthetic import ROPE, random_source, small_spec
+
+
+@pytest.mark.parametrize("case", SOURCES)
+def test_plain_torch_agrees_with_the_native_backend(case):
+    check(Model(SOURCES[case], torch_backend(), "f32", PAGES), case, 1e-4)
+
+
+@pytest.mark.skipif(not THOROUGH, reason="it is for `make gpu-check`")
+@pytest.mark.parametrize("case", SOURCES)
+def test_triton_agrees_with_plain_torch(case):
+    found = []
+    for level in ("plain", "triton"):
+        model = Model(SOURCES[case], torch_backend(level), "f16", PAGES)
+        adapters = ((model.adapter(random_pairs(SOURCES[case], 1)), 1.0),)
+        found.append(model.forward([Run(TOKENS[:2], 0, [1], 2), Run([7], 0, [0], 1, adapters)]))
+    assert np.abs(found[0] - found[1]).max() < 0.02
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="it needs a GPU, and `make gpu-check`")
+@pytest.mark.parametrize("case", SOURCES)
+def test_triton_and_graphs_agree_with_the_native_backend(case):
+    model = Model(SOURCES[case], torch_backend("graphs"), "f16", PAGES)
+    if not model.spec.encoder:
+        model.forward([Run(TOKENS[:66], 0, [2, 0, 1], 0)])
+        for start, stop in ((66, 67), (67, 70)):
+            found = model.forward([Run(TOKENS[start:stop], start, [2, 0, 1], stop - start)])
+            assert np.abs(found - expected(case)[start:stop]).max() < 0.05
+    if case != "experts":  # Among so many rows, rounding to halves changes some choice of expert.
+        check(model, case, 0.05)
+
+
+@pytest.mark.parametrize("mode", ["f16", "q8", "q6", "q4"])
+def test_each_cache_mode_costs_what_it_does_natively(backend, mode):
+    models = (Model(SOURCES["biases"], each, mode, PAGES) for each in (torch_backend(), backend))
+    logits = (model.forward([Run(TOKENS, 0, [5, 1, 3], 70)]) for model in models)
+    ours, native = (np.abs(each - expected("biases")).mean() for each in logits)
+    assert 0 < ours < 1.1 * native
+
+
+class Tape(TorchDispatchMode):
+    """Stands for a CUDA graph: the same calls on the same memory, and no Python between them."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        assert torch.Tag.data_dependent_output not in operation.tags, "it waits for the device"
+        assert operation != torch.ops.aten.lift_fresh.default, "it copies from the host"
+        result = operation(*arguments, **(keywords or {}))
+        self.calls.append((operation, arguments, keywords or {}, result))
+        return result
+
+    def replay(self):
+        for operation, arguments, keywords, result in self.calls:
+            fresh = operation(*arguments, **keywords)
+            for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+@pytest.fixture
+def tapes(monkeypatch):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    made, run = [], InterpretedFunction.run
+
+    def capture(work):
+        def launch(*arguments, **keywords):
+            tape.calls.append((run, arguments, keywords, None))
+
+        with Tape() as tape, monkeypatch.context() as patch:
+            patch.setattr(InterpretedFunction, "run", launch)
+            work()
+        made.append(tape)
+        return tape.replay
+
+    monkeypatch.setattr(graphs, "capturer", lambda device: capture)
+    monkeypatch.setattr(graphs, "SIZES", (3,))
+    monkeypatch.setattr("tailrace.backends.pytorch.kernels.launch._BUSY_PROGRAMS", 8)
+    return made
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the real graphs are tested instead")
+def test_a_captured_step_serves_other_tokens_depths_and_pages(tapes):
+    layers = (Layer(ROPE, routed=True), Layer(ROPE))[: 1 + THOROUGH]
+    spec = small_spec(layers=layers, experts=Experts(3, 2, 32), width=32, vocabulary=64)
+    source, tokens = random_source(spec, Blocks(8)), [token % 64 for token in TOKENS]
+    whole = Model(source, torch_backend(), "f16", 4).forward([Run(tokens, 0, [0, 1, 2], 70)])
+    backend = torch_backend("graphs", gpu_split=(2.5e-5 + 2e-5 * THOROUGH, 1))
+    model = Model(source, backend, "f16", 4)
+    assert len(tapes) == 2, backend.placement
+
+    def step(start, stop, pages):
+        model.begin([Run(tokens[start:stop], start, pages, stop - start)])
+        for _ in range(4):  # For each stage, a copy and a replay.
+            done = model.advance(0)
+        assert done
+        assert np.abs(model.logits() - whole[start:stop]).max() < 0.02
+
+    step(0, 3, [3])
+    step(3, 5, [3])
+
+
+def test_running_out_of_memory_leaves_the_program_usable(monkeypatch):
+    model, run = (
+        Model(SOURCES["biases"], torch_backend(), "f32", PAGES),
+        Run(TOKENS, 0, [0, 1, 2], 1),
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(Kernels, "attend", lambda *_: torch.empty(1 << 55, device=DEVICE))
+        with pytest.raises(MemoryError):
+            model.forward([run])
+        patch.setattr(Kernels, "attend", lambda *_: torch.ones(2) @ torch.ones(3))
+        with pytest.raises(RuntimeError):
+            model.forward([run])
+    assert np.abs(model.forward([run]) - expected("biases")[-1:]).max() < 1e-4
+
+
+def test_an_adapter_harms_no_other_row_and_goes_with_its_object():
+    def tensors_of_rank_4():
+        return sum(type(t) is torch.Tensor and t.shape[:-1] == (4,) for t in gc.get_objects())
+
+    model, before = Model(SOURCES["biases"], torch_backend(), "f32", PAGES), tensors_of_rank_4()
+    pairs = random_pairs(SOURCES["biases"], 1)
+    adapter = model.adapter({name: (a * np.inf, b) for name, (a, b) in pairs.items()})
+    innocent = Run(TOKENS[:5], 0, [0], 1)
+    rows = model.forward([innocent, Run([1], 0, [1], 1, ((adapter, 1.0),))])
+    assert np.isnan(rows[1]).all()
+    assert np.abs(rows[0] - expected("biases")[4]).max() < 1e-4
+    assert tensors_of_rank_4() >= before + len(pairs)
+    del adapter
+    model.forward([innocent])
+    assert tensors_of_rank_4() <= before
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        Run([200], 0, [0], 1),
+        Run([-1], 0, [0], 1),
+        Run([1], 32, [0], 1),
+        Run([1], -1, [0], 1),
+        Run([1], 0, [PAGES], 1),
+        Run([1], 0, [0], 2),
+        Run([], 0, [0], 0),
+        Run([1] * 513, 0, [0] * 20, 1),
+    ],
+)
+def test_a_batch_that_would_leave_its_memory_is_refused(run):
+    with pytest.raises(ValueError, match=r"must|no such"):
+        Model(SOURCES["experts"], torch_backend(), "f16", PAGES).forward([run])

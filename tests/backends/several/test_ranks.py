@@ -1,0 +1,40 @@
+"""Real processes over gloo, and stages, against one device."""
+
+import numpy as np
+import pytest
+
+from tailrace.core.runs import Run
+from tailrace.models.model import Model
+from tailrace.models.source import Source
+from tests.backends.pytorch.cases import PAGES, SOURCES, check
+from tests.support.devices import ranks, torch_backend
+
+TOKENS = np.random.default_rng(0).integers(0, 49152, 40).tolist()
+
+
+def logits_on(backend, folder):
+    model = Model(Source(folder, "q8"), backend, "f32", 2)
+    steps = Run(TOKENS[:39], 0, [1, 0], 8), Run(TOKENS[39:], 39, [1, 0], 1)
+    return np.concatenate([model.forward([run]) for run in steps])
+
+
+@pytest.fixture(scope="module")
+def alone(real_folder):
+    return logits_on(torch_backend(), real_folder)
+
+
+@pytest.mark.parametrize(
+    ("shares", "heads"), [((2, 1), "2 1"), ((1, 0.7, 1.3), "1 1 1")], ids=["two", "three"]
+)
+def test_unequal_ranks_give_one_ranks_logits(real_folder, alone, shares, heads):
+    with ranks(*shares) as backend:
+        assert np.abs(logits_on(backend, real_folder) - alone).max() < 1e-3
+        assert backend.placement == ", ".join(f"cpu (KV heads: {n})" for n in heads.split())
+        for case, source in SOURCES.items():  # With two KV heads, one of three ranks has none.
+            check(Model(source, backend, "f32", PAGES), case, 1e-4)
+
+
+def test_unequal_stages_give_one_devices_logits(real_folder, alone):
+    backend = torch_backend(gpu_split=(0.06, 0.12))
+    assert np.abs(logits_on(backend, real_folder) - alone).max() < 1e-3
+    assert backend.placement == "cpu (layers: 8), cpu (layers: 22)"

@@ -1,0 +1,131 @@
+"""Which backend runs, and what a user is told when it cannot be the one that they asked for."""
+
+import importlib.util
+import sys
+
+import psutil
+import pytest
+import torch
+
+import tailrace
+from tailrace.backends import choose
+from tailrace.core.options import Options
+from tailrace.core.weights import Blocks
+from tailrace.models.forward import Forward
+from tailrace.models.model import cache_shape
+from tests.support.synthetic import random_source, small_spec
+
+
+def chosen(host, /, **options):
+    warnings = []
+    return choose.torch_backend(Options(**options), host, warnings.append), warnings
+
+
+@pytest.fixture
+def driver(monkeypatch, tmp_path):
+    monkeypatch.setattr(choose, "_DRIVERS", [tmp_path])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+
+
+@pytest.fixture
+def four_cards(monkeypatch, driver):
+    """Enough of CUDA to choose devices and size a model, but not to load it."""
+    free = {f"cuda:{i}": gib << 30 for i, gib in enumerate((12, 8, 8, 8))}
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(free))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda name: (free[name], 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda name: (8, 6))
+    return free
+
+
+async def test_without_a_gpu_the_worker_never_loads_torch(engine):
+    worker = psutil.Process(engine.snapshot().worker_pid)
+    assert engine.info.devices == "cpu"
+    assert not [each.path for each in worker.memory_maps() if "libtorch" in each.path]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "cuda"}, r"no cuda device: torch \S+ .*CUDA.*, or use the device cpu"),
+        ({"device": "cuda", "backend": "native"}, "native backend cannot run on cuda"),
+        ({"backend": "torch", "gpu_split": (0, 0)}, "Every entry of gpu_split is 0"),
+        pytest.param(
+            {"device": "mps"},
+            "no mps device",
+            marks=pytest.mark.skipif(sys.platform == "darwin", reason="there may be one"),
+        ),
+    ],
+)
+def test_refusals(backend, options, message):
+    with pytest.raises(tailrace.StartupError, match=message):
+        chosen(backend, **options)
+
+
+@pytest.mark.parametrize("split", [[-1], [float("nan")], "8,8", [1] * 65])
+def test_a_split_must_be_amounts(split):
+    with pytest.raises(tailrace.StartupError, match="gpu_split"):
+        tailrace.Engine("any", gpu_split=split)
+
+
+@pytest.mark.parametrize(("asked", "message"), [("fast", "Use one of"), ("graphs", "NVIDIA GPU")])
+def test_kernels_that_cannot_run(backend, monkeypatch, asked, message):
+    monkeypatch.setenv("TAILRACE_KERNELS", asked)
+    with pytest.raises(tailrace.StartupError, match=message):
+        chosen(backend, backend="torch")
+
+
+def test_a_missing_extra(backend, monkeypatch, driver):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(tailrace.StartupError, match=r'pip install "\.\[gpu\]"'):
+        chosen(backend, device="cuda")
+    found, (warning,) = chosen(backend)
+    assert found is None
+    assert "the CPU computes" in warning
+
+
+def test_a_driver_that_torch_cannot_use(backend, driver):
+    found, (warning,) = chosen(backend)
+    assert found is None
+    assert "the CPU computes: torch" in warning
+
+
+@pytest.mark.parametrize("name", ["auto", "torch"])
+def test_a_split_of_one_device_is_a_warning(backend, name):
+    _, (warning,) = chosen(backend, backend=name, tensor_parallel=True)
+    assert "tensor_parallel" in warning
+
+
+def test_without_triton_a_gpu_runs_plain_torch(backend, monkeypatch, four_cards):
+    assert chosen(backend)[0].level == "graphs"
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name == "torch")
+    found, (warning,) = chosen(backend)
+    assert found.level == "plain"
+    assert "triton is not installed" in warning
+
+
+def test_the_cache_is_sized_from_the_cards_free_memory(backend, four_cards):
+    spec = small_spec(layers=small_spec().layers * 16, heads=8, kv_heads=8, head_dim=128)
+    source, shape = random_source(spec, Blocks(4)), cache_shape(spec, "f16")
+
+    def gib_of_cache(**options):
+        found, _ = chosen(backend, **options)
+        pages = found.choose_pages(
+            lambda program: Forward(program, spec, source.vectors).record(),
+            source.matrices,
+            shape,
+            1 << 20,
+        )
+        return pages * found.page_bytes(shape) / 2**30
+
+    assert 11.4 < gib_of_cache(gpu_split_auto=False) < 11.7
+    assert 9.4 < gib_of_cache(gpu_split_auto=False, autosplit_reserve=(2096,)) < 9.7
+    assert 32 < gib_of_cache() < 35
+    assert 9.5 < gib_of_cache(gpu_split=(0, 3, 24)) < 10.8
+    with pytest.raises(tailrace.StartupError, match="5 entries, but torch sees 4 GPUs"):
+        gib_of_cache(gpu_split=(1,) * 5)
+
+
+async def test_a_split_that_cannot_fit_reaches_the_user_as_one_line(tiny):
+    with pytest.raises(tailrace.StartupError, match=r"^[^\n]*would need \d+ MiB[^\n]*gpu_split\.$"):
+        await tailrace.Engine(tiny, backend="torch", gpu_split=(0.001, 0.002)).start()
