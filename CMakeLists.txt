@@ -29,11 +29,13 @@ if(SANITISE)
 endif()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(core PRIVATE csrc/isa/avx2.cpp csrc/isa/avx512.cpp)
-  set_source_files_properties(csrc/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  target_sources(core PRIVATE csrc/isa/avx2.cpp csrc/isa/avx512bw.cpp csrc/isa/avx512.cpp)
   # GCC 12 warns about the undefined registers inside its own AVX-512 intrinsics.
-  set_source_files_properties(csrc/isa/avx512.cpp PROPERTIES COMPILE_OPTIONS
-    "-mavx512f;-mavx512bw;-mavx512vnni;-mfma;-Wno-uninitialized;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
+  set(avx512 -mavx512f -mavx512bw -mfma
+    -Wno-uninitialized "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
+  set_property(SOURCE csrc/isa/avx2.cpp PROPERTY COMPILE_OPTIONS -mavx2 -mfma -mf16c)
+  set_property(SOURCE csrc/isa/avx512bw.cpp PROPERTY COMPILE_OPTIONS ${avx512})
+  set_property(SOURCE csrc/isa/avx512.cpp PROPERTY COMPILE_OPTIONS ${avx512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_sources(core PRIVATE csrc/isa/neon.cpp)
   set_source_files_properties(csrc/isa/neon.cpp PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")

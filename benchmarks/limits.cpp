@@ -96,6 +96,13 @@ Limits measure_limits(Device& device, [[maybe_unused]] const std::string& set,
         peak_rate<__m512>(device, 16, [](auto s, auto x) { return _mm512_fmadd_ps(x, x, s); })};
   }
 #endif
+#if defined(__AVX512BW__)
+  if (set == "avx512bw") {
+    const auto dot = [](auto s, auto x) { return _mm512_add_epi16(s, _mm512_maddubs_epi16(x, x)); };
+    return {memory, peak_rate<__m512i>(device, 64, dot),
+            peak_rate<__m512>(device, 16, [](auto s, auto x) { return _mm512_fmadd_ps(x, x, s); })};
+  }
+#endif
 #if defined(__x86_64__)
   const auto dot = [](auto s, auto x) { return _mm256_add_epi16(s, _mm256_maddubs_epi16(x, x)); };
   return {memory, peak_rate<__m256i>(device, 32, dot),

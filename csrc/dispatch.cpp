@@ -18,8 +18,9 @@ std::vector<std::pair<std::string, const Kernels*>> supported() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     sets.emplace_back("avx2", &kAvx2Kernels);
   }
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw")) {
-    sets.emplace_back("avx512", &kAvx512Kernels);
+  if (__builtin_cpu_supports("avx512bw")) {
+    sets.emplace_back("avx512bw", &kAvx512BwKernels);
+    if (__builtin_cpu_supports("avx512vnni")) sets.emplace_back("avx512", &kAvx512Kernels);
   }
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.emplace_back("neon", &kNeonKernels);

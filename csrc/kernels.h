@@ -57,6 +57,7 @@ constexpr int kPeakGroup = 4 * kLanes;
 
 extern const Kernels kScalarKernels;
 extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512BwKernels;
 extern const Kernels kAvx512Kernels;
 extern const Kernels kNeonKernels;
 

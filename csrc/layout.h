@@ -27,8 +27,7 @@ static constexpr int lesser(int a, int b) { return a < b ? a : b; }
 // paired   4, 6 or 8 bits and only a scale for each block. A panel is a run of pairs of blocks,
 //          each led by a line of their f16 scales. Tiles read these directly.
 // grouped  Anything else. A strip is a run of groups. A group has its factors, each for 32 rows
-// (see
-//          GroupOffsets), and then its blocks, those of the two panels in turn.
+//          (see GroupOffsets), and then its blocks, those of the two panels in turn.
 //
 // A trellis strip has, for every 16 columns, [word][16 streams] of 16 bits. A stream is an eighth
 // of the ring of one of two EXL3 tiles, highest bit first. It holds the states of two rows.
@@ -127,8 +126,8 @@ static constexpr size_t matrix_bytes(const Format& format, int rows, int columns
 // Tokens meet a strip six at a time. Quantised input is [tile of six][block][token]. For weights
 // with a scale for every 16 columns, a block holds only that many.
 //
-// AVX2 adds products in 16 bits for a "run" of steps before it widens them. The quantiser picks
-// scales under which no run can overflow, so those sums are exact and equal every other set's.
+// Without VNNI, x86 adds products in 16 bits for a "run" of steps before it widens them. The
+// quantiser picks scales under which no run can overflow, so those sums are exact on every set.
 
 constexpr int kTileTokens = 6;
 

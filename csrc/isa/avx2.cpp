@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #include "../kernels/prelude.h"
+#include "x86_runs.h"
 #include "x86_words.h"
 
 namespace tailrace {
@@ -92,20 +93,6 @@ INLINE Vec swap(Vec v) {
     constexpr int kOrder = Distance == 1 ? 0xb1 : 0x4e;
     return {_mm256_shuffle_ps(v.lo, v.lo, kOrder), _mm256_shuffle_ps(v.hi, v.hi, kOrder)};
   }
-}
-
-template <int Bits>
-INLINE void write_offsets(ActivationBlock& block, int zero) {
-  const auto half_run = [&](int start) {
-    __m128i sums = _mm_maddubs_epi16(_mm_set1_epi8(1), load_16(block.codes + start));
-    sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0x4e));
-    sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xb1));
-    return _mm_mullo_epi16(sums, _mm_set1_epi16(int16_t(-zero)));
-  };
-  const __m128i low = half_run(0), high = half_run(kLanes);
-  _mm_storel_epi64(
-      reinterpret_cast<__m128i*>(block.run_offsets),
-      run_steps(Bits) == kSteps ? _mm_add_epi16(low, high) : _mm_unpacklo_epi32(low, high));
 }
 
 using Codes = uint32_t __attribute__((vector_size(32)));

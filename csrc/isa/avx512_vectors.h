@@ -1,0 +1,83 @@
+// What the two AVX-512 sets share. A vector is one register.
+#pragma once
+
+#include <immintrin.h>
+
+#include "../kernels/prelude.h"
+#include "x86_words.h"
+
+namespace tailrace {
+namespace {
+
+constexpr int kVecRegisters = 24;
+
+using Vec = __m512;
+
+INLINE __m256i load_32(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
+
+INLINE Vec splat(float x) { return _mm512_set1_ps(x); }
+INLINE Vec load(const float* p) { return _mm512_loadu_ps(p); }
+INLINE Vec load_f16(const uint16_t* p) { return _mm512_cvtph_ps(load_32(p)); }
+INLINE Vec load_bf16(const uint16_t* p) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_32(p)), 16));
+}
+INLINE Vec load_bits(const uint8_t* p, int shift, int mask) {
+  __m512i words = _mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
+  if (mask != 255) {
+    words = _mm512_srlv_epi32(words, _mm512_set1_epi32(shift));
+    words = _mm512_and_si512(words, _mm512_set1_epi32(mask));
+  }
+  return _mm512_cvtepi32_ps(words);
+}
+INLINE float first(Vec v) { return _mm_cvtss_f32(_mm512_castps512_ps128(v)); }
+
+INLINE void store(float* p, Vec v) { _mm512_storeu_ps(p, v); }
+INLINE void store_f16(uint16_t* p, Vec v) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtps_ph(v, 0));
+}
+INLINE void store_bytes(int8_t* p, Vec v) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(v)));
+}
+
+INLINE Vec add(Vec a, Vec b) { return _mm512_add_ps(a, b); }
+INLINE Vec sub(Vec a, Vec b) { return _mm512_sub_ps(a, b); }
+INLINE Vec mul(Vec a, Vec b) { return _mm512_mul_ps(a, b); }
+INLINE Vec div(Vec a, Vec b) { return _mm512_div_ps(a, b); }
+INLINE Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+INLINE Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+INLINE Vec abs(Vec a) { return _mm512_abs_ps(a); }
+INLINE Vec nearest(Vec a) {
+  return _mm512_roundscale_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Vec power_of_two(Vec n) {
+  const __m512i biased = _mm512_add_epi32(_mm512_cvtps_epi32(n), _mm512_set1_epi32(127));
+  return _mm512_castsi512_ps(_mm512_slli_epi32(biased, 23));
+}
+INLINE Vec where_less(Vec a, Vec b, Vec yes, Vec no) {
+  return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), no, yes);
+}
+template <int Distance>
+INLINE Vec swap(Vec v) {
+  constexpr int kOrder = Distance == 1 || Distance == 4 ? 0xb1 : 0x4e;
+  if constexpr (Distance >= 4) {
+    return _mm512_shuffle_f32x4(v, v, kOrder);
+  } else {
+    return _mm512_shuffle_ps(v, v, kOrder);
+  }
+}
+
+// With few tokens memory is the limit, so a tile reads its strip in order, behind the prefetcher.
+constexpr int panels_at_once(int tokens) { return tokens <= 3 ? 1 : 2; }
+
+using Codes = uint32_t __attribute__((vector_size(64)));
+
+INLINE Codes look_up(const uint8_t* table, Codes codes) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return Codes(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), __m512i(codes)));
+}
+
+}  // namespace
+}  // namespace tailrace
+
+#include "../kernels/stores.h"
