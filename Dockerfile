@@ -1,4 +1,5 @@
 # docker build -t tailrace .
+# docker build -t tailrace:cuda --target cuda .
 
 FROM python:3.12-slim AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++ make
@@ -19,6 +20,13 @@ WORKDIR /app
 EXPOSE 5000
 ENTRYPOINT ["tailrace"]
 CMD ["serve", "--host", "0.0.0.0"]
+
+# torch's wheel brings CUDA's libraries and Triton, which builds its launchers with a C compiler.
+FROM base AS cuda
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+RUN --mount=from=build,source=/wheels,target=/wheels pip install "$(echo /wheels/*.whl)[gpu]"
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility TRITON_CACHE_DIR=/cache/triton
 
 FROM base AS cpu
 RUN --mount=from=build,source=/wheels,target=/wheels pip install /wheels/*.whl

@@ -37,7 +37,10 @@ def test_tabby_s_words_become_options():
 
 def test_only_rope_keys_stretch_the_context():
     assert recipe("max_seq_len: 8192\n  rope_scale: 1.0").options == {"context": 4096}
-    assert recipe("max_seq_len: 8192\n  rope_scale: 2").options == {"context": 8192, "rope_scale": 2}
+    assert recipe("max_seq_len: 8192\n  rope_scale: 2").options == {
+        "context": 8192,
+        "rope_scale": 2,
+    }
     stretched = recipe("max_seq_len: 8192\n  rope_alpha: Auto").options
     assert stretched == {"context": 8192, "rope_alpha": pytest.approx(2.63, abs=0.001)}
     assert recipe("max_seq_len: 512\n  rope_alpha: auto").options == {"context": 512}

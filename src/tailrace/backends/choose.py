@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING
 
 from tailrace.backends.native import Backend
 from tailrace.core.errors import StartupError
-from tailrace.core.options import Options
+from tailrace.core.options import SPLIT_OPTIONS, Options
 
 if TYPE_CHECKING:
     from tailrace.backends.pytorch.backend import TorchBackend
 
 _DRIVERS = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so.1"))
-_SPLIT_OPTIONS = ("gpu_split", "gpu_split_auto", "autosplit_reserve", "tensor_parallel")
 _INSTALL = 'Install it with `pip install ".[gpu]"` in tailrace\'s folder'
 
 
@@ -26,8 +25,8 @@ def torch_backend(
         from tailrace.backends.pytorch.backend import TorchBackend
 
         return TorchBackend(options, host, warn)
-    if given := [n for n in _SPLIT_OPTIONS if getattr(options, n) != getattr(Options(), n)]:
-        warn(f"The native backend runs on the CPU, and has no use for {' or '.join(given)}.")
+    if given := [n for n in SPLIT_OPTIONS if getattr(options, n) != getattr(Options(), n)]:
+        warn(f"No GPU is in use, so the model runs on the CPU, without {' or '.join(given)}.")
     return None
 
 

@@ -43,7 +43,8 @@ def serve(model: OptionalModel = None, config: ConfigFile = None, **flags: Any) 
     from tailrace.server.tabby.key_file import keys_for
 
     settings = load_config(model, config, flags, os.environ)
-    if not (settings.file or settings["model_name"] or settings["embedding_model_name"] or user_path(settings["model_dir"]).is_dir()):
+    named = settings["model_name"] or settings["embedding_model_name"]
+    if not (named or settings.file or user_path(settings["model_dir"]).is_dir()):
         raise StartupError(f"Name a model, or start in a folder that has a {CONFIG_FILE}.")
     configure_logs = functools.partial(logs.configure, as_json=settings["log_format"] == "json")
     configure_logs()

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 from msgspec import Meta, Struct, field
 
 from tailrace.core.fields import about, fields_of
-from tailrace.core.options import Options
+from tailrace.core.options import SPLIT_OPTIONS, Options
 
 Names = tuple[str, ...]
 
@@ -167,21 +167,12 @@ def _unused(section: str, instead: str, **needless: Any) -> dict[str, Key]:
     }
 
 
-ON_THE_CPU = "no GPU is in use, so the model runs on the CPU"
-GPU_KEYS = {
-    "tensor_parallel": False,
-    "gpu_split_auto": False,
-    "autosplit_reserve": None,
-    "gpu_split": None,
-}
-
 _UNUSED = [
     _unused("network", "tracebacks go to the log only", send_tracebacks=False),
     _unused("network", "nothing is ever fetched for a request", disable_fetch_requests=False),
     _unused("model", "steps are sized by a time budget", chunk_size=None),
     _unused("model", "cache pages are always taken as they are needed", output_chunking=True),
     _unused("model", "images are refused", vision=False),
-    _unused("model", ON_THE_CPU, **GPU_KEYS, backend=None),
     _unused("model", "the backend chooses how devices talk", tensor_parallel_backend="native"),
     _unused("model", "experts stay with their layer", cpu_moe_offload_layers="0"),
     _unused("model", "calls are read only after reasoning", tool_calls_in_reasoning=False),
@@ -240,7 +231,7 @@ _USED = (
     | _declared("cluster", Cluster)
     | _declared("developer", Developer)
 )
-KEYS = _USED | {name: key for keys in _UNUSED for name, key in keys.items() if name not in _USED}
+KEYS = _USED | {name: key for keys in _UNUSED for name, key in keys.items()}
 SECTIONS = list(dict.fromkeys(key.section for key in KEYS.values()))
 SECRETS = ("api_key", "admin_key", "seqlog_api_key")
 FOLDERS = [name for name in KEYS if name.endswith("_dir")]
@@ -254,7 +245,7 @@ TWINS = {
 }
 # What a load request or a tabby_config.yml may set. Only `use_as_default` hands these on.
 PER_MODEL = frozenset(
-    {*fields_of(Load), *fields_of(Draft), *TWINS.values(), *GPU_KEYS}
-    | {"cache_mode", "rope_scale", "rope_alpha", "num_experts_per_token"}
+    {*fields_of(Load), *fields_of(Draft), *TWINS.values()}
+    | {"cache_mode", "rope_scale", "rope_alpha", "num_experts_per_token", *SPLIT_OPTIONS}
     | {name for name, key in KEYS.items() if key.instead and key.section.endswith("model")}
 ) - {"max_batch"}

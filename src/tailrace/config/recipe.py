@@ -1,6 +1,5 @@
 """From settings in TabbyAPI's words to the arguments of an `Engine`."""
 
-import importlib.util
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from tailrace.checkpoints.architectures import read_spec
 from tailrace.checkpoints.locate import locate, name_of
 from tailrace.config.folders import Folder, model_folder, user_path
-from tailrace.config.keys import GPU_KEYS, KEYS, ON_THE_CPU, PER_MODEL, TWINS
+from tailrace.config.keys import KEYS, PER_MODEL, TWINS
 from tailrace.config.layers import MODEL_ARGUMENT, Config
 from tailrace.config.values import usual_name
 from tailrace.core.errors import InvalidRequest, StartupError
@@ -17,7 +16,6 @@ from tailrace.core.fields import fields_of, suggestion
 from tailrace.core.options import Options
 
 _OWN_FILE = "tabby_config.yml"
-_GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's.
 
 
 @dataclass(frozen=True)
@@ -98,7 +96,9 @@ def recipe_for(server: Config, name: str, model: str, request: Config | None) ->
         if options.get(key) == 1:  # TabbyAPI's word for leaving the checkpoint's alone.
             del options[key]
     _choose_draft(server, settings, options)
-    _choose_devices(settings, options)
+    if options.get("backend", "").startswith("exllama"):
+        del options["backend"]
+        _note(settings, "backend", "has no effect: tailrace chooses one of its own")
     return Recipe(name, model, options, settings, folder)
 
 
@@ -185,22 +185,6 @@ def _choose_draft(server: Config, settings: Config, options: dict[str, Any]) -> 
             options["draft_model"] = str(_drafts(server).find(name, "draft_model_name"))
         except InvalidRequest as error:
             raise StartupError(f"{settings.given['draft_model_name'].source}: {error}") from None
-
-
-def _choose_devices(settings: Config, options: dict[str, Any]) -> None:
-    if str(options.get("backend")).startswith("exllama"):
-        del options["backend"]
-        _note(settings, "backend", "has no effect: tailrace chooses one of its own")
-    chosen = options.get("backend", "auto") == "torch" or options.get("device", "auto") != "auto"
-    if not (chosen or _has_gpu()):
-        for name in GPU_KEYS:
-            if options.pop(name, None):
-                _note(settings, name, f"has no effect: {ON_THE_CPU}")
-
-
-def _has_gpu() -> bool:
-    present = any(Path(device).exists() for device in _GPU_DEVICES)
-    return present and importlib.util.find_spec("torch") is not None
 
 
 def _note(settings: Config, name: str, text: str) -> None:

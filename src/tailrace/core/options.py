@@ -12,6 +12,7 @@ ENCODER_TEXTS = 32  # In one batch of embeddings.
 OVERHEAD_BYTES = 200 << 20  # Of memory, beside the weights and the cache.
 # A job that is this many tokens ahead of its reader is parked.
 UNREAD_TOKENS = 256
+SPLIT_OPTIONS = ("gpu_split", "gpu_split_auto", "autosplit_reserve", "tensor_parallel")
 
 WeightFormat = Literal["f32", "bf16", "q8", "q6", "q4"]
 CacheMode = Literal["f32", "f16", "q8", "q6", "q4"]

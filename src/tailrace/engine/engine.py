@@ -147,15 +147,19 @@ class Engine:
         return self._submit(chat, request_id, owner, settings)
 
     async def tokenize(
-        self, prompt: str | Messages, *, add_bos_token: bool = True, **chat_arguments: Any
+        self,
+        prompt: str | Messages,
+        *,
+        add_bos_token: bool = True,
+        parse_special_tokens: bool = True,
+        **chat_arguments: Any,
     ) -> list[int]:
         """The tokens that `generate` or `chat` would read, even if too many for the context."""
         prompts, _ = self._open_parts()
+        how = {"add_bos": add_bos_token, "parse_special": parse_special_tokens}
         if isinstance(prompt, str) and not chat_arguments:
-            return await prompts.count(
-                copied(prompt, str, "prompt"), "prompt", add_bos=add_bos_token
-            )
-        return await prompts.count(chat_prompt(prompt, **chat_arguments), "messages")
+            return await prompts.count(copied(prompt, str, "prompt"), "prompt", **how)
+        return await prompts.count(chat_prompt(prompt, **chat_arguments), "messages", **how)
 
     async def detokenize(
         self, token_ids: Iterable[int], *, skip_special_tokens: bool = False

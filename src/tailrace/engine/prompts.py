@@ -104,7 +104,13 @@ class Prompts:
             self._counting -= 1
 
     async def tokens(
-        self, prompt: Prompt, context: int, field: str, *, add_bos: bool = True, parse_special: bool = True
+        self,
+        prompt: Prompt,
+        context: int,
+        field: str,
+        *,
+        add_bos: bool = True,
+        parse_special: bool = True,
     ) -> list[int]:
         """Fewer than `context` tokens, or ContextLengthExceeded."""
         whole = True
@@ -115,12 +121,13 @@ class Prompts:
             text = prompt if isinstance(prompt, str) else await self._render(prompt)
 
             def encode() -> tuple[list[int], bool]:
-                return self.tokenizer.encode_within(text, context, add_special_tokens=plain, parse_special=parse_special)
+                return self.tokenizer.encode_within(
+                    text, context, add_special_tokens=plain, parse_special=parse_special
+                )
 
             # The first text with specials spelt out opens a second tokeniser, which is slow.
-            ids, whole = (
-                encode() if len(text) < _INLINE_CHARACTERS and parse_special else await self.in_thread(encode)
-            )
+            quick = len(text) < _INLINE_CHARACTERS and parse_special
+            ids, whole = encode() if quick else await self.in_thread(encode)
         if len(ids) >= context:
             raise ContextLengthExceeded(
                 f"it has {'' if whole else 'over '}{len(ids)} tokens, but the maximum context "

@@ -33,7 +33,11 @@ Value = TypeVar("Value")
 
 
 def router(
-    engine: Engine, *, api_keys: Iterable[str] = (), admin_keys: Iterable[str] = (), embedder: Embedder | None = None
+    engine: Engine,
+    *,
+    api_keys: Iterable[str] = (),
+    admin_keys: Iterable[str] = (),
+    embedder: Embedder | None = None,
 ) -> APIRouter:
     """The engine may be started later, as in a lifespan. With no keys, anyone may do anything."""
     endpoints, host = Endpoints(Keys(api_keys, admin_keys)), Host(engine)

@@ -1,13 +1,11 @@
-import http.server
 import json
-import os
-import threading
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 from tailrace.checkpoints.locate import locate
+from tests.support.hub import hub
 from tests.support.server import serving
 from tests.support.tabby import KEY_FILE, fill
 
@@ -35,36 +33,6 @@ PLAIN = (
     '{%- set stop_strings = ["never said"] -%}'
     "{{ mood }} {{ tone }} {{ place }}|{% for m in messages %}{{ m.content }}|{% endfor %}"
 )
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    """Enough of Hugging Face for its client. `owner/slow` never sends its file."""
-
-    files = {"config.json": b"{}", "notes.md": b"notes", "deep/weights.bin": b"12345"}
-    released = threading.Event()
-
-    def do_GET(self):
-        path = self.path.partition("?")[0]
-        if "/missing" in path:
-            return self.send_error(404)
-        if "/tree/" in path:
-            listed = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in self.files]
-            data = json.dumps(listed).encode()
-        elif "/slow/" in path:
-            return self.released.wait(60)
-        else:
-            data = self.files.get(path.partition("/resolve/main/")[2], b"{}")
-        self.send_response(200)
-        headers = {"Content-Length": len(data), "ETag": '"1"', "X-Repo-Commit": "a" * 40}
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        return self.wfile.write(data if self.command == "GET" else b"")
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
 
 
 def save_adapter(folder, seed):
@@ -108,14 +76,9 @@ def home(tmp_path_factory, tiny):
 @pytest.fixture(scope="session")
 def tabby(home, tmp_path_factory):
     """Every test leaves it serving `one`."""
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        environment = {name: value for name, value in os.environ.items() if name[:3] != "HF_"} | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HOME": str(tmp_path_factory.mktemp("hub")),
-            "NO_PROXY": "127.0.0.1",
-        }
-        with serving(None, cwd=home, env=environment) as server:
-            yield server
-        Hub.released.set()
-        hub.shutdown()
+    files = {"config.json": b"{}", "notes.md": b"notes", "deep/weights.bin": b"12345"}
+    with (
+        hub(files, tmp_path_factory.mktemp("hub")) as environment,
+        serving(None, cwd=home, env=environment) as server,
+    ):
+        yield server

@@ -12,7 +12,9 @@ GREEDY = {"prompt": "Once upon a time", "max_tokens": 8, "temperature": 0, "igno
 
 async def test_the_active_adapters_apply_unless_a_request_names_its_own(tabby):
     async def text(**more):
-        return (await post(tabby, "/v1/completions", AS_API, **GREEDY, **more))["choices"][0]["text"]
+        return (await post(tabby, "/v1/completions", AS_API, **GREEDY, **more))["choices"][0][
+            "text"
+        ]
 
     async def active():
         return {card["id"]: card["scaling"] for card in (await get(tabby, "/v1/loras"))["data"]}
@@ -38,7 +40,9 @@ async def test_embeddings_outlive_a_failed_load(tabby):
     await post(tabby, "/v1/model/embedding/load", AS_ADMIN, 422, name="wrong")
     texts = ["The mill wheel turns.", "A water wheel is spinning.", "Tax law"]
     embed = tabby.openai.with_options(api_key=API).embeddings.create
-    reply, floats = [await embed(model="", input=texts, **more) for more in ({}, {"encoding_format": "float"})]
+    reply, floats = [
+        await embed(model="", input=texts, **more) for more in ({}, {"encoding_format": "float"})
+    ]
     assert reply.data == floats.data  # The client's own choice is base64.
     wheel, alike, unlike = (np.array(each.embedding) for each in reply.data)
     assert (reply.model, wheel @ alike > wheel @ unlike + 0.3) == ("mini", True)
@@ -52,7 +56,9 @@ async def test_the_router_serves_an_embedder_and_an_engine_s_adapters(home):
         await engine.load_lora("red", home / "loras/red")
         app = FastAPI()
         app.include_router(tailrace.server.router(engine, embedder=embedder))
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app") as web:
+        async with httpx.AsyncClient(
+            transport=httpx.ASGITransport(app), base_url="http://app"
+        ) as web:
             vectors = (await web.post("/v1/embeddings", json={"input": "a"})).json()["data"]
             reply = (await web.post("/v1/completions", json=GREEDY | {"model": "red"})).json()
         assert len(vectors[0]["embedding"]) == embedder.dimensions

@@ -73,6 +73,7 @@ async def test_a_folder_of_january_2025_streams_ukrainian_a_hundred_times(real_f
         notes = [line["event"] for line in server.log(level="warning")]
         for name in ("max_seq_len", "chunk_size"):
             assert sum(bool(re.match(rf"config.yml:\d+: {name} ", note)) for note in notes) == 1
+        assert sum("runs on the CPU, without tensor_parallel" in note for note in notes) == 1
         assert not any("is ignored" in note for note in notes)
         assert not any(key in server.log_text() + server.summary for key in keys.values())
     assert {name: (tmp_path / name).read_text() for name in files} == files

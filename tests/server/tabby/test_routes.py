@@ -242,7 +242,9 @@ async def test_tokens_both_ways(tabby):
     assert await post(tabby, "/v1/token/decode", tokens=tokens) == {"text": text}
     plain = await post(tabby, "/v1/token/decode", tokens=tokens, decode_special_tokens=False)
     assert plain == {"text": "Їжак"}
-    spelt = (await post(tabby, "/v1/token/encode", text=text, encode_special_tokens=False))["tokens"]
+    spelt = (await post(tabby, "/v1/token/encode", text=text, encode_special_tokens=False))[
+        "tokens"
+    ]
     assert 2 not in spelt
     assert await post(tabby, "/v1/token/decode", tokens=spelt) == {"text": text}
     await post(tabby, "/v1/token/decode", AS_API, 400, tokens=[10**6])

@@ -24,7 +24,7 @@ def share_of(
     config: Config, nodes: Sequence[Mapping[str, float]], free: Mapping[str, float]
 ) -> dict[str, int]:
     """Equal shares, each within one machine. Ray would wait for ever for one that cannot fit."""
-    replicas, given = config["replicas"], {name: config[name] for name in config.given}
+    replicas = config["replicas"]
 
     def each(resource: str, asked: int, fix: str) -> int:
         counts, spare = [int(node.get(resource, 0)) for node in nodes], int(free.get(resource, 0))
@@ -39,7 +39,7 @@ def share_of(
         )
 
     share = {"num_cpus": each("CPU", config["threads"], "or fewer threads")}
-    on_cpu = given.get("backend") == "native" or given.get("device") == "cpu"
+    on_cpu = config["backend"] == "native" or config["device"] == "cpu"
     if not on_cpu and any(node.get("GPU") for node in nodes):
-        share["num_gpus"] = each("GPU", len(given.get("gpu_split", ())), "or for --device cpu")
+        share["num_gpus"] = each("GPU", len(config["gpu_split"]), "or for --device cpu")
     return share

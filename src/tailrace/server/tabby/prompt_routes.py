@@ -112,7 +112,10 @@ def add_preset_routes(endpoints: Endpoints, host: Switcher) -> None:
 
 async def _encode(engine: Engine, body: Json, caller: Caller) -> Json:
     asked = bodies.fields(body, Encode)
-    options = {"add_bos_token": asked.add_bos_token, "parse_special_tokens": asked.encode_special_tokens}
+    options = {
+        "add_bos_token": asked.add_bos_token,
+        "parse_special_tokens": asked.encode_special_tokens,
+    }
     if isinstance(asked.text, str):
         tokens = await engine.tokenize(asked.text, **options)
     else:
