@@ -1,8 +1,6 @@
 """Every instruction set against the scalar reference, emulated where this machine lacks it."""
 
-import os
 import platform
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,13 +11,9 @@ from tailrace.backends import _native
 from tailrace.backends.native import Backend
 from tailrace.core.options import PAGE_TOKENS
 from tests.support import builds
+from tests.support.programs import need, program
 
 ON_X86 = platform.machine() == "x86_64"
-
-
-def need(present, package):
-    if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs Debian's {package}")
 
 
 def build(name, target, *options):
@@ -38,10 +32,8 @@ def test_sets_of_this_processor():
 
 @pytest.mark.skipif(not ON_X86, reason="x86 only")
 def test_a_processor_without_avx_never_meets_it():
-    need(shutil.which("qemu-x86_64"), "qemu-user")
-    assert checked_sets("qemu-x86_64", "-cpu", "Nehalem", build("host", "conformance")) == [
-        "scalar"
-    ]
+    qemu = program("qemu-x86_64")
+    assert checked_sets(qemu, "-cpu", "Nehalem", build("host", "conformance")) == ["scalar"]
 
 
 @pytest.mark.skipif("avx512" in _native.instruction_sets(), reason="it runs natively here")
@@ -52,17 +44,16 @@ def test_avx512_over_simde():
 
 @pytest.mark.skipif(not ON_X86, reason="it runs natively here")
 def test_neon_under_qemu():
-    need(shutil.which("aarch64-linux-gnu-g++"), "g++-aarch64-linux-gnu")
-    need(shutil.which("qemu-aarch64"), "qemu-user")
-    program = build(
+    compiler, qemu = program("aarch64-linux-gnu-g++"), program("qemu-aarch64")
+    built = build(
         "aarch64",
         "conformance",
         "-DCMAKE_SYSTEM_NAME=Linux",
         "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
-        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+        f"-DCMAKE_CXX_COMPILER={compiler}",
         "-DCMAKE_EXE_LINKER_FLAGS=-static",
     )
-    assert checked_sets("qemu-aarch64", "-cpu", "neoverse-n1", program) == ["scalar", "neon"]
+    assert checked_sets(qemu, "-cpu", "neoverse-n1", built) == ["scalar", "neon"]
 
 
 def test_the_environment_forces_a_set(monkeypatch):

@@ -1,4 +1,4 @@
-"""Builds the extension with AddressSanitizer and UBSan, and runs tests/native/properties.py on it."""
+"""Runs tests/native/properties.py on a build with AddressSanitizer and UBSan."""
 
 import os
 import shutil

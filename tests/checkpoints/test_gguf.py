@@ -1,6 +1,7 @@
 """GGUF against the `gguf` package and `transformers`."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import gguf
@@ -20,7 +21,9 @@ from tailrace.text.tokenizer import Tokenizer
 from tailrace.text.vocabulary import Vocabulary
 from tests.support.families import FAMILIES, VOCABULARY, save_family
 from tests.support.ggufs import QUANTISED, random_blocks, save_gguf
+from tests.support.hub import hub
 from tests.support.models import HELLO, load_oracle, oracle_logits, our_logits, save_random
+from tests.support.server import TAILRACE
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 70).tolist()
 TEXT = (
@@ -133,6 +136,19 @@ async def test_split_files_serve_as_the_original_does(split_model, tiny, vocabul
             )
     assert replies[0].prompt_token_ids == replies[1].prompt_token_ids
     assert replies[0].text == replies[1].text
+
+
+def test_a_type_is_fetched_from_the_hub_once(split_model, tmp_path):
+    def inspect(name):
+        command = [*TAILRACE, "inspect", name]
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    files = {f"F32/{part.name}": part.read_bytes() for part in split_model.iterdir()}
+    with hub(files | {"tiny-Q4_K_M.gguf": b"", "mmproj-F32.gguf": b""}, tmp_path) as environment:
+        assert "gguf F32" in inspect("owner/repo:f32").stdout
+        assert "tiny-Q4_K_M.gguf" in inspect("owner/repo:Q4_K").stderr
+    assert len(list(tmp_path.rglob("*.gguf"))) == len(files)
+    assert "gguf F32" in inspect("owner/repo:F32").stdout
 
 
 def test_a_sentencepiece_vocabulary(tmp_path):

@@ -87,6 +87,13 @@ def test_convert_then_perplexity(tiny, tmp_path):
     )
 
 
+async def test_inspect_foretells_what_an_engine_takes(engine):
+    facts = json.loads(run("inspect", REAL, "--context=2048", "--json").stdout)
+    assert (facts["architecture"], facts["parameters"] // 10**6) == ("llama", 134)
+    assert facts["weight_bytes"] == engine.info.weight_bytes
+    assert facts["cache_bytes"] == engine.info.cache_bytes * 2048 // engine.info.cache_tokens
+
+
 def test_bench_of_a_model(tiny, tmp_path):
     outputs = ("--json", tmp_path / "rows.json", "--plot", tmp_path / "rows.png")
     done = run(

@@ -1,4 +1,4 @@
-"""Seeded properties of the readers and kernels. test_sanitisers.py runs them in a sanitised build."""
+"""Seeded properties of the readers and kernels, which test_sanitisers.py runs."""
 
 import json
 import os

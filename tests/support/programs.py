@@ -6,9 +6,14 @@ import shutil
 import pytest
 
 
+def need(present, name):
+    """Only CI fails without it."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+
+
 def program(*names):
-    """The path of the first that is installed. Only CI fails without one."""
+    """The path of the first that is installed."""
     found = next(filter(None, map(shutil.which, names)), None)
-    if found is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
+    need(found, names[0])
     return found
