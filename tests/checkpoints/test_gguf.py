@@ -151,12 +151,18 @@ def test_a_type_is_fetched_from_the_hub_once(split_model, tmp_path):
     assert "gguf F32" in inspect("owner/repo:F32").stdout
 
 
+def test_a_model_that_is_there_both_whole_and_split_is_one_model(tmp_path):
+    for name in ("q4", "q4-00001-of-00002", "q4-00002-of-00002"):
+        (tmp_path / f"{name}.gguf").touch()
+    assert locate(str(tmp_path)).name == "q4.gguf"
+
+
 def test_a_sentencepiece_vocabulary(tmp_path):
     trained = tokenizers.SentencePieceBPETokenizer()
     trained.train_from_iterator(
         [TEXT[:30], "the mill wheel will turn " * 3], 60, 1, ["<unk>", "<s>"], show_progress=False
     )
-    pieces = sorted(trained.get_vocab(), key=trained.token_to_id)
+    pieces = [*sorted(trained.get_vocab(), key=trained.token_to_id), "<end_of_turn>"]
     writer = gguf.GGUFWriter(path := tmp_path / "pieces.gguf", "llama")
     writer.add_tokenizer_model("llama")
     writer.add_token_list(pieces + [f"<0x{byte:02X}>" for byte in range(256)] + ["[PAD]"])
@@ -168,6 +174,7 @@ def test_a_sentencepiece_vocabulary(tmp_path):
     writer.close()
     ours, text = Vocabulary(path), "the wheel will turn the mill"
     assert ours.size == len(pieces) + 256
+    assert ours.eos == {len(pieces) - 1} <= ours.special
     assert Tokenizer(ours).encode(text, add_special_tokens=True) == [1, *trained.encode(text).ids]
     assert ours.decode(Tokenizer(ours).encode("the 🌊", add_special_tokens=False)) == " the 🌊"
 

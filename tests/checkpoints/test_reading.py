@@ -1,19 +1,19 @@
 import json
 import os
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from subprocess import run
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
 
 import tailrace
 from tailrace.checkpoints.architectures import read_spec
 from tailrace.checkpoints.text_config import read_text_config
 from tailrace.worker.startup import fit_cache
-from tests.support.models import HELLO
+from tests.support.hub import hub
+from tests.support.models import HELLO, save_random
 from tests.support.server import TAILRACE
 
 
@@ -33,7 +33,12 @@ def poison(folder):
 
 
 def lose_a_shard(folder):
-    index = {"weight_map": {"a": "model.safetensors", "b": "model-2.safetensors"}}
+    (folder / "model.safetensors").rename(folder / "model-1.safetensors")
+    leave_an_index(folder)
+
+
+def leave_an_index(folder):
+    index = {"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
@@ -110,6 +115,39 @@ def test_rope_in_its_older_spelling(folder):
     assert (rope.rope_type, rope.rope_theta, rope.factor) == ("linear", 5e5, 2)
 
 
+def test_yarn_as_qwen_advises_it_lengthens_the_context(folder):
+    yarn = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 4096}
+    edit(folder / "config.json", rope_scaling=yarn)
+    assert read_spec(folder).context == 16384
+
+
+async def test_a_stale_index_and_a_token_that_has_no_row_do_no_harm(folder, tiny, vocabulary):
+    leave_an_index(folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<image>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    async with tailrace.Engine(folder) as engine:
+        result = await engine.generate("<image>", regex="ab")
+    assert (vocabulary.decode(result.prompt_token_ids), result.text) == ("<image>", "ab")
+
+    save_random(larger := folder.parent / "larger", vocabulary=49160)
+    tokenizer.save(str(larger / "tokenizer.json"))
+    async with tailrace.Engine(larger, draft_model=tiny) as engine:
+        result = await engine.generate("<image>", max_tokens=40, ignore_eos=True)
+        assert (result.prompt_token_ids, engine.snapshot().worker_restarts) == ([49152], 0)
+
+
+def test_a_branch_is_fetched_once(tiny, tmp_path):
+    def inspect(name):
+        return run([*TAILRACE, "inspect", name], env=environment, capture_output=True, text=True)
+
+    files = {path.name: path.read_bytes() for path in tiny.iterdir()}
+    with hub(files, tmp_path, branch="4.0bpw") as environment:
+        assert "write owner/repo@4.0bpw" in inspect("owner/repo:4.0bpw").stderr
+        assert "llama" in inspect("owner/repo@4.0bpw").stdout
+    assert "llama" in inspect("owner/repo@4.0bpw").stdout
+
+
 async def test_generation_config_gives_defaults_and_more_eos_ids(folder):
     edit(folder / "generation_config.json", eos_token_id=[2, 900], top_k=1, max_new_tokens=7)
     async with tailrace.Engine(folder) as engine:
@@ -121,38 +159,17 @@ async def test_generation_config_gives_defaults_and_more_eos_ids(folder):
         assert (ended.token_ids, ended.text, ended.finish_reason) == ([900], "", "stop")
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        gated = "gated" in self.path
-        self.send_response(403 if gated else 404)
-        self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    do_GET = do_HEAD
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.mark.parametrize(
     ("model", "message"),
     [
         ("owner/gated", "is gated. Accept its terms"),
-        ("owner/absent", "Check the spelling"),
+        ("owner/missing", "Check the spelling"),
         ("./no/such/folder", "There is no folder"),
     ],
 )
 def test_a_model_that_cannot_be_had(tmp_path, model, message):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = os.environ | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HOME": str(tmp_path),
-        }
-        env.pop("HF_HUB_OFFLINE", None)
+    with hub({}, tmp_path) as env:
         done = run([*TAILRACE, "serve", model, "--port=0"], env=env, capture_output=True, text=True)
-        hub.shutdown()
     assert done.returncode == 1
     (line,) = done.stderr.splitlines()
     assert message in line

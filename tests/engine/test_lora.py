@@ -29,7 +29,7 @@ def save_adapter(folder, base, seed=0, **config):
     torch.manual_seed(seed)
     usual = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False}
     adapted = peft.get_peft_model(base, peft.LoraConfig(**usual | config)).eval()
-    adapted.save_pretrained(folder, save_embedding_layers=False)
+    adapted.save_pretrained(folder)
     return adapted
 
 
@@ -38,6 +38,7 @@ def save_adapter(folder, base, seed=0, **config):
     [
         ("llama", {"rank_pattern": {"q_proj": 40}, "alpha_pattern": {"1.mlp.up_proj": 20}}),
         ("gemma2", {"use_rslora": True}),
+        ("gemma3", {"target_modules": ["q_proj", "v_proj"]}),  # Those of its vision too.
         ("phi3", {"target_modules": ["qkv_proj", "gate_up_proj", "lm_head"]}),
         ("gpt2", {"target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True}),
     ],
@@ -140,6 +141,7 @@ def edited(**changes):
     ("damage", "message"),
     [
         (edited(use_dora=True), "use_dora"),
+        (edited(init_lora_weights="pissa_niter_4"), "a base model that pissa"),
         (edited(peft_type="IA3"), "adapter type 'ia3'"),
         (
             lambda f: (f / "adapter_model.safetensors").rename(f / "adapter_model.bin"),

@@ -23,6 +23,7 @@ _LONG_ROPE = {
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": _WINDOW,
+    "mistral3": {"head_dim": 16, "sliding_window": None},
     "mixtral": {"num_local_experts": 4},
     "qwen2": _WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
     "qwen3": {"head_dim": 32},

@@ -9,29 +9,36 @@ import threading
 
 
 @contextlib.contextmanager
-def hub(files, home):
-    """Gives the environment of a process that uses it. Every repository holds `files`, except that
-    `owner/missing` does not exist and `owner/slow` never sends one."""
+def hub(files, home, branch="main"):
+    """Gives the environment of a process that uses it.
+
+    Every repository holds `files`, but for `owner/missing`, `owner/gated`, and `owner/slow`, which
+    never sends one.
+    """
     released = threading.Event()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             path = self.path.partition("?")[0]
-            if "/missing" in path:
-                return self.send_error(404)
+            for name, status, code in (("missing", 404, "RepoNotFound"), ("gated", 403, "GatedRepo")):
+                if f"/{name}" in path:
+                    return self.answer(status, b"", {"X-Error-Code": code})
             if "/tree/" in path:
                 listed = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
                 data = json.dumps(listed).encode()
             elif "/slow/" in path:
                 return released.wait(60)
             else:
-                data = files.get(path.partition("/resolve/main/")[2], b"{}")
-            self.send_response(200)
-            self.send_header("Content-Length", len(data))
-            self.send_header("ETag", f'"{hashlib.sha1(data).hexdigest()}"')
-            self.send_header("X-Repo-Commit", "a" * 40)
+                data = files.get(path.partition(f"/resolve/{branch}/")[2], b"{}")
+            etag = f'"{hashlib.sha1(data).hexdigest()}"'
+            return self.answer(200, data, {"ETag": etag, "X-Repo-Commit": "a" * 40})
+
+        def answer(self, status, data, headers):
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(data)}).items():
+                self.send_header(name, value)
             self.end_headers()
-            return self.wfile.write(data if self.command == "GET" else b"")
+            self.wfile.write(data if self.command == "GET" else b"")
 
         do_HEAD = do_GET
 

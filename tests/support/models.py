@@ -10,6 +10,13 @@ from tailrace.core.runs import Run
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELLO = [{"role": "user", "content": "What is the capital of France?"}]
+WITH_VISION = ("gemma3", "mistral3")
+
+
+def auto_class(family):
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if family in WITH_VISION else AutoModelForCausalLM
 
 
 def save_random(
@@ -17,7 +24,7 @@ def save_random(
 ):
     """Returns the model in f32, with the values that were saved. It has the real tokeniser."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     torch.manual_seed(seed)
     shape = {
@@ -34,10 +41,11 @@ def save_random(
     } | config
     if family == "gpt2":
         del shape["num_key_value_heads"], shape["intermediate_size"]
-    elif family == "gemma3":
+    elif family in WITH_VISION:
         sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
         shape = {"text_config": shape, "vision_config": sizes | {"num_hidden_layers": 1}}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape)).eval()
+        shape["tie_word_embeddings"] = shape["text_config"]["tie_word_embeddings"]
+    model = auto_class(family).from_config(AutoConfig.for_model(family, **shape)).eval()
     randomise_vectors(model)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     for name in ("tokenizer.json", "tokenizer_config.json"):
@@ -56,11 +64,12 @@ def randomise_vectors(model):
 
 def load_oracle(folder):
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
 
     # The other implementations of attention leave out Gemma's soft cap.
     options = {"dtype": torch.float32, "attn_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+    family = AutoConfig.from_pretrained(folder).model_type
+    return auto_class(family).from_pretrained(folder, **options).eval()
 
 
 def oracle_logits(model, tokens):

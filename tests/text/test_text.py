@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 import tailrace
 from tailrace.text.banned import BannedStrings
 from tailrace.text.detokenizer import Detokenizer
+from tailrace.text.grammar import Grammars
 from tailrace.text.tokenizer import Tokenizer
 from tailrace.text.vocabulary import Vocabulary
 from tests.support.models import HELLO
@@ -130,3 +131,18 @@ async def test_a_template_s_errors_and_excesses_fail_only_its_request(tiny, tmp_
             ) == await engine.tokenize('"<é>"')
             with pytest.raises(tailrace.InvalidRequest, match=problem):
                 await hostile
+
+
+def test_runs_of_spaces_that_are_added_tokens_as_gemma_s_are(tmp_path):
+    pieces = ["<eos>", "▁", "a", "▁▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    model = tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "▁")])
+    made, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
+    made.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    made.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    made.add_tokens([tokenizers.AddedToken("▁▁", normalized=False)])
+    made.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text('{"eos_token_id": 0}')
+    vocabulary, ids = Vocabulary(tmp_path), made.encode("a  a").ids
+    assert (ids, vocabulary.decode(ids)) == ([2, 3, 2], made.decode(ids))
+    grammars = Grammars(vocabulary)
+    assert grammars.matcher(grammars.compile("regex", "a +a")).validate_tokens(ids) == 3

@@ -13,6 +13,7 @@ from typing import IO
 
 _UNUSED_SECONDS = 30 * 86400
 _WRITE_BYTES = 16 << 20  # Large aligned writes let the kernel keep the file in huge pages.
+_SYNC_BYTES = 512 << 20  # One sync of a whole model could take so long that it looked like a freeze.
 
 
 def cache_folder() -> Path:
@@ -29,12 +30,15 @@ def cached(
     """The pieces, one after another. A new second half of `identity` supersedes the old."""
 
     def write(file: IO[bytes] | mmap.mmap) -> None:
-        pending = bytearray()
+        pending, synced = bytearray(), 0
         for piece in pieces():
             pending += piece
             if whole := len(pending) // _WRITE_BYTES * _WRITE_BYTES:
                 file.write(pending[:whole])
                 del pending[:whole]
+            if not isinstance(file, mmap.mmap) and file.tell() > synced + _SYNC_BYTES:
+                os.fsync(file.fileno())
+                synced = file.tell()
         file.write(pending)
 
     digests = (hashlib.sha256(ascii(half).encode()).hexdigest()[:16] for half in identity)

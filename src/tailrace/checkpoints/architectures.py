@@ -26,7 +26,7 @@ def _llama(c: Config) -> ModelSpec:
         heads=c.num_attention_heads,
         kv_heads=c.num_key_value_heads or c.num_attention_heads,
         head_dim=head_dim,
-        context=c.max_position_embeddings,
+        context=c.context,
         norm_epsilon=c.rms_norm_eps,
         tied=c.tie_word_embeddings,
         activation=c.activation(c.hidden_act),
@@ -154,10 +154,11 @@ _GEMMA = {
     "head_dim": 256,
     "sliding_window": 4096,
 }
+_BESIDE_VISION = ({"^": "language_model."}, {"^model.": "model.language_model."})
 _GEMMA3 = Family(
     _gemma3,
     _GEMMA | {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6},
-    ({"^": "language_model."}, {"^model.": "model.language_model."}),
+    _BESIDE_VISION,
 )
 _GPT2_NAMES = {
     "^model.layers": "h",
@@ -191,6 +192,7 @@ _MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2
 FAMILIES = {
     "llama": Family(_llama),
     "mistral": Family(_mistral, {"sliding_window": 4096}),
+    "mistral3": Family(_mistral, spellings=_BESIDE_VISION),
     "mixtral": Family(_mixtral, {"rope_theta": 1e6, "rms_norm_eps": 1e-5}, (_MIXTRAL_NAMES,)),
     "qwen2": Family(_qwen2, {"sliding_window": 4096}),
     "qwen3": Family(_qwen3, {"sliding_window": 4096, "head_dim": 128}),

@@ -52,6 +52,7 @@ class Checkpoint:
             ".q_weight": exl2.matrix,
             ".trellis": exl3.matrix,
         }
+        self.variant = ""  # What the weights' values depend on, besides their files.
         if self._gguf:
             sizes = Counter[str]()
             for tensor in found:
@@ -62,7 +63,7 @@ class Checkpoint:
             self._readers[".weight.codes"] = functools.partial(converted.matrix, self.manifest)
         elif self.format == "gptq":
             scheme = gptq.read_scheme(tensors.location)
-            self.format = scheme.name.removesuffix("_v2")
+            self.format, self.variant = scheme.name.removesuffix("_v2"), scheme.name
             self._readers[".qweight"] = functools.partial(gptq.matrix, scheme)
 
     def is_quantised(self, name: str, rows: int) -> bool:

@@ -95,6 +95,13 @@ class Config(Struct, kw_only=True):
             raise unsupported(self.path, f"the activation {name!r}")
         return _ACTIVATIONS[name]
 
+    @property
+    def context(self) -> int:
+        """Qwen's recipe for YaRN leaves the old length in the config."""
+        rope = self.rope()
+        reach = rope.factor * rope.original_max_position_embeddings * (rope.rope_type == "yarn")
+        return max(self.max_position_embeddings, int(min(reach, 1 << 24)))
+
     def rope(self, kind: str = "full_attention") -> Rope:
         """`kind` matters only where sliding layers have a RoPE of their own."""
         local = kind == "sliding_attention"
@@ -106,6 +113,8 @@ class Config(Struct, kw_only=True):
             rope_type = "longrope"
         if rope_type not in ("default", "linear", "llama3", "yarn", "longrope"):
             raise unsupported(self.path, f"RoPE scaling of type {rope_type!r}")
+        if given.get("llama_4_scaling_beta"):
+            raise unsupported(self.path, "queries that are scaled by their position")
         usual = {
             "rope_theta": self.rope_local_base_freq if local else self.rope_theta,
             "partial_rotary_factor": self.partial_rotary_factor,

@@ -21,6 +21,11 @@ _FROM_GGUF = {
 }
 
 
+class _Sizes(msgspec.Struct):
+    vocab_size: int | None = None
+    text_config: "_Sizes | None" = None
+
+
 def document_path(location: Path, name: str) -> Path:
     """What to blame in an error."""
     return location if is_gguf(location) else location / name
@@ -39,4 +44,20 @@ def read_tokenizer(location: Path) -> str:
     """The text of tokenizer.json."""
     if is_gguf(location):
         return msgspec.json.encode(tokenizer_of(read_gguf(location))).decode()
-    return read_text(location / "tokenizer.json")
+    text, config = read_text(location / "tokenizer.json"), location / "config.json"
+    try:
+        sizes = msgspec.convert(read_json(config, optional=True), _Sizes)
+        return _without_tokens_from((sizes.text_config or sizes).vocab_size, text)
+    except msgspec.MsgspecError:  # Those who read the rest of each file say what is wrong.
+        return text
+
+
+def _without_tokens_from(rows: int | None, text: str) -> str:
+    """Gemma 3 1B and many fine-tunes add a token to the tokeniser that the model has no row for."""
+    parts = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+    added = msgspec.json.decode(parts.get("added_tokens", b"[]"), type=list[dict[str, Any]])
+    beyond = [rows is not None and msgspec.convert(each.get("id"), int) >= rows for each in added]
+    if not any(beyond):
+        return text
+    kept = [token for token, dropped in zip(added, beyond, strict=True) if not dropped]
+    return msgspec.json.encode({**parts, "added_tokens": kept}).decode()

@@ -51,7 +51,8 @@ def _piece(
 ) -> Codes:
     # The unit is rounded first: it is often subnormal, and the codes were chosen against that.
     units = (read(largest, groups).astype(np.float32) / 256).astype(np.float16)
-    levels = fields(read(steps, groups), 4)[:, start:stop].T.astype(np.float32) + 1
+    nibbles = fields(read(steps, (groups, slice(start // 8, -(-stop // 8)))), 4)
+    levels = nibbles[:, start % 8 :][:, : stop - start].T.astype(np.float32) + 1
     with np.errstate(over="ignore"):
         scales = finite((levels**2 * units).astype(np.float16), largest)
     return Codes(fields(read(words, (lines, slice(start, stop))).T, bits), scales)

@@ -9,6 +9,8 @@ from tailrace.checkpoints.files import parts_of, read_json, shaped
 from tailrace.checkpoints.gguf.header import is_gguf
 from tailrace.core.errors import StartupError
 
+_HUB_NAME = r"(?P<name>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w.-]*))?(:(?P<tag>[\w.-]+))?"
+_EXL2_FILE = r"output(-\d+-of-\d+)?\.safetensors"
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = [
     "config.json",
@@ -33,13 +35,13 @@ def weight_files(folder: Path, offered: Iterable[str] | None = None) -> list[Pat
     """The files that should hold the weights, whether or not they exist."""
     names = (path.name for path in folder.iterdir()) if offered is None else offered
     found = sorted(name for name in names if re.fullmatch(r"[^./][^/]*\.safetensors", name))
-    # Beside EXL2's files there is often the index of the model that they were made from.
-    own = [name for name in found if re.fullmatch(r"output(-\d+-of-\d+)?\.safetensors", name)]
+    # Beside a quantised model there is often the index of the one that it was made from.
+    own = [name for name in found if re.fullmatch(_EXL2_FILE, name)]
+    own = own or [name for name in found if name == "model.safetensors"]
     if (folder / INDEX).exists() and not own:
         index = shaped(read_json(folder / INDEX).get("weight_map"), dict[str, str], folder / INDEX)
         return [folder / name for name in sorted({Path(name).name for name in index.values()})]
-    if own or not found or "model.safetensors" in found:
-        found = own or ["model.safetensors"]
+    found = own or found or ["model.safetensors"]
     return [folder / name for name in sorted({part for name in found for part in parts_of(name)})]
 
 
@@ -58,18 +60,19 @@ def locate(model: str) -> Path:
                 "safetensors. Pickles are never read."
             )
         return path.with_name(parts_of(path.name)[0])
-    found = re.fullmatch(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::([\w.-]+))?", model)
-    if not found or is_gguf(Path(found[1])):
+    found = re.fullmatch(_HUB_NAME, model)
+    if not found or is_gguf(Path(found["name"])):
         raise StartupError(
             f"There is no folder or file {model!r}. Give a model's folder, a GGUF file, "
-            "owner/name or owner/name:Q4_K_M."
+            "owner/name, owner/name@branch or owner/name:Q4_K_M."
         )
+    name, revision, tag = found["name"], found["revision"] or "main", found["tag"]
     try:
-        return _gguf_from_hub(found[1], found[2]) if found[2] else _folder_from_hub(found[1])
+        return _gguf_from_hub(name, revision, tag) if tag else _folder_from_hub(name, revision)
     except StartupError:
         raise
     except Exception as error:  # The hub's client raises errors of several libraries.
-        raise StartupError(_explain(found[1], error)) from error
+        raise StartupError(_explain(name, error)) from error
 
 
 def name_of(model: str) -> str:
@@ -81,30 +84,38 @@ def _is_model_gguf(name: str) -> bool:
     return is_gguf(Path(name)) and "mmproj" not in name.lower() and not name.startswith(".")
 
 
+def _unsplit(name: str) -> str:
+    return re.sub(r"-\d+-of-\d+(?=\.\w+$)", "", name)
+
+
 def _choose_gguf(names: Iterable[str], where: str, tag: str) -> list[str]:
     """The files of the one model whose name ends in `tag`."""
     models = sorted({parts_of(name)[0] for name in names if _is_model_gguf(name)})
+    # Some repositories hold one model both whole and split.
+    models = [n for n in models if len(parts_of(n)) == 1 or _unsplit(n) not in models]
     ending = rf"(^|[-_./]){re.escape(tag.removesuffix('.gguf'))}(-\d+-of-\d+)?\.gguf$"
     chosen = [name for name in models if not tag or re.search(ending, name, re.IGNORECASE)]
+    if not models:
+        raise StartupError(f"{where} has no GGUF file. For a branch, write {where}@{tag}.")
     if len(chosen) != 1:
         raise StartupError(
             f"{where} has {len(chosen)} GGUF models{f' of the type {tag}' if tag else ''}. Name "
-            f"one of these: {', '.join((chosen or models)[:40]) or 'it has none'}."
+            f"one of these: {', '.join((chosen or models)[:40])}."
         )
     return parts_of(chosen[0])
 
 
-def _cached(name: str) -> Path | None:
+def _cached(name: str, revision: str) -> Path | None:
     from huggingface_hub import constants
 
     repository = Path(constants.HF_HUB_CACHE) / "--".join(["models", *name.split("/")])
-    if not (repository / "refs" / "main").is_file():
-        return None
-    return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+    branch = repository / "refs" / revision
+    commit = branch.read_text().strip() if branch.is_file() else revision
+    return folder if (folder := repository / "snapshots" / commit).is_dir() else None
 
 
-def _gguf_from_hub(name: str, tag: str) -> Path:
-    if folder := _cached(name):
+def _gguf_from_hub(name: str, revision: str, tag: str) -> Path:
+    if folder := _cached(name, revision):
         held = [str(path.relative_to(folder)) for path in folder.rglob("*")]
         try:
             parts = [folder / part for part in _choose_gguf(held, name, tag)]
@@ -114,12 +125,13 @@ def _gguf_from_hub(name: str, tag: str) -> Path:
             return parts[0]
     from huggingface_hub import hf_hub_download, list_repo_files
 
-    first, *_ = (hf_hub_download(name, f) for f in _choose_gguf(list_repo_files(name), name, tag))
+    files = _choose_gguf(list_repo_files(name, revision=revision), name, tag)
+    first, *_ = (hf_hub_download(name, file, revision=revision) for file in files)
     return Path(first)
 
 
-def _folder_from_hub(name: str) -> Path:
-    folder = _cached(name)
+def _folder_from_hub(name: str, revision: str) -> Path:
+    folder = _cached(name, revision)
     if folder and (folder / "config.json").exists():
         needed = [folder / "tokenizer.json", *weight_files(folder)]
         if all(path.exists() for path in needed):
@@ -127,18 +139,24 @@ def _folder_from_hub(name: str) -> Path:
     # File by file: the bars of `snapshot_download` leave the cursor among them.
     from huggingface_hub import hf_hub_download, list_repo_files
 
-    folder = Path(hf_hub_download(name, "config.json")).parent
+    folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
     read_spec(folder)  # Refuse an unsupported model before fetching gigabytes of it.
-    offered = set(list_repo_files(name))
+    offered = set(list_repo_files(name, revision=revision))
+    if "tokenizer.json" not in offered or not any(f.endswith(".safetensors") for f in offered):
+        raise StartupError(f"{name} lacks safetensors or a tokenizer.json. {_other_forms(name)}.")
 
     def fetch(files: list[str]) -> None:
         for file in files:
             if file in offered:
-                hf_hub_download(name, file)
+                hf_hub_download(name, file, revision=revision)
 
     fetch(SMALL_FILES + _OTHER_SMALL_FILES)
     fetch([path.name for path in weight_files(folder, offered)])
     return folder
+
+
+def _other_forms(name: str) -> str:
+    return f"For GGUF, add a type, as in {name}:Q4_K_M; for a branch, as in {name}@4.0bpw"
 
 
 def _explain(name: str, error: BaseException) -> str:
@@ -153,8 +171,7 @@ def _explain(name: str, error: BaseException) -> str:
     if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
         return (
             f"{name} is neither a folder nor a Hugging Face model with a config.json that you may "
-            f"read. Check the spelling; for GGUF, add a type, as in {name}:Q4_K_M; for a private "
-            "model, set HF_TOKEN."
+            f"read. Check the spelling. {_other_forms(name)}; for a private model, set HF_TOKEN."
         )
     detail = str(error).strip().partition("\n")[0]
     return f"{name} could not be downloaded ({detail}). Check the connection and the disk space."

@@ -18,6 +18,9 @@ FILES = ("adapter_config.json", "adapter_model.safetensors")
 _MOST_RANK = 1024
 # Each changes the maths, or changes the model under the adapter.
 _VARIANTS = ("use_dora", "use_qalora", "lora_bias", "layer_replication", "alora_invocation_tokens")
+_REWRITING_STARTS = ("pissa", "olora", "corda", "loftq")
+# What only sees images, and PEFT's copy of an output layer that has an adapter.
+_UNUSED = re.compile(r"vision_tower\.|multi_modal_projector\.|lm_head\.base_layer\.")
 
 
 class Pair(NamedTuple):
@@ -46,7 +49,11 @@ def read_pairs(folder: Path, spec: ModelSpec) -> dict[str, Pair]:
     """By the name of the matrix that each adds to."""
     config = _read_config(folder / FILES[0])
     path = folder / FILES[1]
-    left = {t.name.removeprefix("base_model.model."): t for t in read_header(path)}
+    left = {
+        tensor.name.removeprefix("base_model.model."): tensor
+        for tensor in read_header(path)
+        if not _UNUSED.search(tensor.name)
+    }
     stored, pairs = dict(left), {}
     shapes = {
         name: shape
@@ -89,6 +96,8 @@ def _read_config(path: Path) -> _Config:
     for variant in _VARIANTS:
         if values.get(variant):
             raise unsupported(path, variant)
+    if (start := str(values.get("init_lora_weights"))).startswith(_REWRITING_STARTS):
+        raise unsupported(path, f"a base model that {start} has changed")
     for pattern in config.alpha_pattern:
         try:
             re.compile(rf"(.*\.)?({pattern})")

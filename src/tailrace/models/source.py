@@ -58,7 +58,7 @@ class Source:
                     "again adds error, and more bits add memory but no accuracy."
                 )
         files = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in checkpoint.files]
-        self.identity = f"{location.resolve()} {self.weights}", ascii(files)
+        self.identity = f"{location.resolve()} {self.weights}", ascii(files) + checkpoint.variant
 
     def _converted(self, name: str, weight: Weight) -> Weight:
         band = Band(self._layout(name, weight), weight.columns, functools.partial(rows_of, weight))

@@ -1,6 +1,7 @@
 """The bytes that each token stands for."""
 
 import functools
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -77,8 +78,8 @@ class Vocabulary:
         self.eos = frozenset(token for token in ends if 0 <= token < self.size)
 
     def bytes_of(self, token: int) -> bytes:
-        if token in self._added:
-            return self._added[token].encode()
+        if (added := self._added.get(token)) is not None:
+            return (added if self._byte_level else added.replace("▁", " ")).encode()
         piece = self._pieces[token]
         if self._byte_level:
             try:
@@ -107,4 +108,6 @@ class Vocabulary:
         return [self.bytes_of(token) for token in range(self.size)]
 
     def same_tokens(self, other: "Vocabulary") -> bool:
-        return self._pieces == other._pieces
+        """Apart from added ones, which differ between the sizes and formats of one family."""
+        pairs = enumerate(itertools.zip_longest(self._pieces, other._pieces))
+        return all(a == b or i in self._added or i in other._added for i, (a, b) in pairs)

@@ -74,9 +74,10 @@ class Drafter:
 
     def _forward(self, counts: dict[Sequence, int]) -> list[tuple[Sequence, Floats]]:
         """Computes this many tokens of each shadow that gets the pages, for its next logits."""
+        last = self._model.spec.vocabulary - 1  # It may lack some of the model's added tokens.
         runs = {
             shadow: Run(
-                shadow.tokens[shadow.computed : shadow.computed + count],
+                [min(t, last) for t in shadow.tokens[shadow.computed : shadow.computed + count]],
                 shadow.computed,
                 shadow.pages,
                 int(count == shadow.remaining),

@@ -6,7 +6,7 @@ from tailrace.checkpoints.config import unsupported
 from tailrace.checkpoints.gguf.header import Gguf
 from tailrace.checkpoints.safetensors import damaged
 
-_FAMILIES = {"qwen3moe": "qwen3_moe"}
+_FAMILIES = {"qwen3moe": "qwen3_moe", "mistral3": "llama"}
 # Their files interleave the two halves of each query and key head.
 INTERLEAVED = ("llama", "mixtral", "smollm3")
 
@@ -67,6 +67,8 @@ def config_of(gguf: Gguf) -> dict[str, Any]:
     architecture = str(gguf.get("general.architecture", ""))
     if gguf.get("general.type", "model") != "model":
         raise unsupported(gguf.path, f"the GGUF type {gguf.get('general.type')!r}")
+    if gguf.get(f"{architecture}.attention.temperature_scale"):
+        raise unsupported(gguf.path, "queries that are scaled by their position")
 
     def found(names: dict[str, str]) -> dict[str, Any]:
         keys = {f"{architecture}.{key}": name for key, name in names.items()}

@@ -8,12 +8,13 @@ from tailrace.checkpoints.gguf.header import Gguf
 
 Json = dict[str, Any]
 
-_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 # A file names one EOS token, and often not the one that ends a turn.
 _ENDS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
-    *("<|im_end|>", "<|end|>", "<end_of_turn>"),
+    *("<|im_end|>", "<|end|>", "<end_of_turn>", "<eos>"),
 )
+_MARKERS = frozenset((*_ENDS, "<start_of_turn>"))  # Some exporters list them as ordinary tokens.
 
 _SUFFIXES = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _UPPER, _LOWER = (
@@ -54,6 +55,7 @@ _SPLITTERS = {
     "qwen2": _Splitter(_by_words(1), composes=True),
     "deepseek-r1-qwen": _Splitter(_by_words(1), composes=True),
     "tekken": _Splitter(_by_case("", 1), whole_words=True, adds_bos=True),
+    "pixtral": _Splitter(_by_case("", 1), whole_words=True, adds_bos=True),
     "gpt-4o": _Splitter(_by_case(f"{_SUFFIXES}?", 3)),
 }
 
@@ -62,7 +64,10 @@ def _tokens(gguf: Gguf) -> list[tuple[str, int]]:
     """Each token's text and kind, without the padding that follows them."""
     texts = shaped(gguf.get("tokenizer.ggml.tokens"), list[str], gguf.path / "tokens")
     kinds = shaped(gguf.get("tokenizer.ggml.token_type", []), list[int], gguf.path / "token_type")
-    tokens = list(zip(texts, kinds + [1] * len(texts), strict=False))
+    tokens = [
+        (text, _CONTROL if kind == _NORMAL and text in _MARKERS else kind)
+        for text, kind in zip(texts, kinds + [_NORMAL] * len(texts), strict=False)
+    ]
     while tokens and tokens[-1][1] == _UNUSED:
         tokens.pop()
     return tokens
@@ -86,11 +91,7 @@ def tokenizer_config_of(gguf: Gguf) -> Json:
 def generation_config_of(gguf: Gguf) -> Json:
     tokens = _tokens(gguf)
     ends = {_special(gguf, tokens, role) for role in ("eos", "eot", "eom")} - {None}
-    ends |= {
-        i
-        for i, (text, kind) in enumerate(tokens)
-        if kind in (_CONTROL, _USER_DEFINED) and text in _ENDS
-    }
+    ends |= {i for i, (text, _) in enumerate(tokens) if text in _ENDS}
     names = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
     sampling = {
         names.get(key, key): gguf.get(f"general.sampling.{key}")
