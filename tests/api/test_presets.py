@@ -2,7 +2,7 @@ import pytest
 
 from tailrace import InvalidRequest, StartupError
 from tailrace.api.presets import Preset
-from tailrace.server.tabby.presets import read_preset
+from tailrace.server.hosting.presets import read_preset
 from tests.support.tabby import FORCED, STEADY
 
 

@@ -117,6 +117,9 @@ def test_a_file_from_windows_reads_like_a_clean_one(tmp_path, encoding):
     assert theirs.keys() == clean.keys()
     assert [line.number for line in theirs.values()] == [1, 3]
     assert clean.keys().isdisjoint(lines.identified(lines.read(EXAMPLE), "another/model"))
+    assert not lines.identified(lines.read(EXAMPLE), "a/model").keys() & lines.identified(
+        lines.read(EXAMPLE), "b/model"
+    )
 
 
 def test_output_that_is_cut_at_any_byte_is_mended(tmp_path):

@@ -22,7 +22,14 @@ from tailrace.text.vocabulary import Vocabulary
 from tests.support.families import FAMILIES, VOCABULARY, save_family
 from tests.support.ggufs import QUANTISED, random_blocks, save_gguf
 from tests.support.hub import hub
-from tests.support.models import HELLO, load_oracle, oracle_logits, our_logits, save_random
+from tests.support.models import (
+    HELLO,
+    WITH_VISION,
+    load_oracle,
+    oracle_logits,
+    our_logits,
+    save_random,
+)
 from tests.support.server import TAILRACE
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 70).tolist()
@@ -73,7 +80,7 @@ def assert_tokenises_as_the_original(path, original):
     assert ours.config.templates == original.config.templates
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gemma3"}))
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {*WITH_VISION}))
 def test_each_architecture(tmp_path, backend, family):
     oracle = save_family(tmp_path, family, **AS_PUBLISHED.get(family, {}))
     save_gguf(tmp_path / "model.gguf", oracle, None)

@@ -32,6 +32,7 @@ def test_tabby_s_words_become_options():
     assert made.options == {"context": 4096, "cache_tokens": 8192, "max_batch": 256, "ngram": True}
     assert [note.split()[1] for note in made.settings.notes] == ["max_seq_len", "max_batch_size"]
     assert recipe("max_seq_len: 2048\n  cache_size: 1024").options["context"] == 1024
+    assert recipe("cache_size: 1024").options["context"] == 1024
     assert recipe("max_seq_len: -1").options == {}
 
 
@@ -67,6 +68,7 @@ def test_neither_a_request_nor_a_model_s_file_can_name_a_path(folder):
     made = recipe("", {"threads": 9, "model_dir": "/"}, f"draft_model: {folder}\nmax_queue: 1")
     assert made.options == {}
     assert len(made.settings.notes) == 2
+    assert recipe("", {"draft_model": {"draft_model": str(folder)}}).options == {}
     assert recipe("", {"draft": {"name": "small"}}).options == {
         "draft_model": f"{folder}/models/small"
     }

@@ -97,6 +97,18 @@ async def test_closing_ends_the_calls_under_way():
         assert isinstance(error, tailrace.EngineUnavailable)
 
 
+async def test_a_full_queue_and_a_drain():
+    async with tailrace.Embedder(MINI) as embedder:
+        calls = [asyncio.create_task(embedder.embed([""] * n)) for n in (40, *[2038] * 4)]
+        await asyncio.sleep(0)
+        with pytest.raises(tailrace.QueueFull):
+            await embedder.embed(["a"])
+        for call in calls[1:]:
+            call.cancel()
+        await embedder.close(drain=60)
+    assert len(calls[0].result().vectors) == 40
+
+
 async def test_each_kind_of_model_is_refused_as_the_other(tiny):
     with pytest.raises(tailrace.StartupError, match="Embeddings need a BERT one"):
         await tailrace.Embedder(tiny).start()

@@ -35,7 +35,9 @@ def alive(processes):
 @pytest.fixture(scope="module")
 def replicated(tiny):
     keys = (f"--api-key={API}", f"--api-key={OTHER}", f"--admin-key={ADMIN}")
-    with serving(tiny, "--replicas=2", "--drain-timeout=0.2", *keys) as server:
+    with serving(
+        tiny, "--replicas=2", "--drain-timeout=0.2", "--max-queue=2", "--log-requests", *keys
+    ) as server:
         yield server
         server.process.terminate()
         server.process.wait(60)
@@ -95,6 +97,29 @@ async def test_a_request_is_cancelled_on_whichever_replica_has_it(replicated):
         response = await replicated.http.delete(f"/v1/requests/{job['id']}", headers=headers)
         assert response.status_code == status
     await asking
+
+
+async def test_full_replicas_refuse_and_can_still_be_asked(replicated):
+    family = psutil.Process(replicated.process.pid).children(recursive=True)
+    workers = [each for each in alive(family) if "tailrace.worker" in each.cmdline()]
+    body = SHORT | {"prompt": f"My key is {API}."}
+    for worker in workers:
+        worker.suspend()
+    try:
+        asking = [
+            asyncio.create_task(replicated.http.post("/v1/completions", json=body, headers=AS_API))
+            for _ in range(37)  # Each holds a batch of 16, and 2 more.
+        ]
+        assert (await next(asyncio.as_completed(asking))).status_code == 429
+        job, *_ = await replicated.requests(**AS_API)
+        cancelled = await replicated.http.delete(f"/v1/requests/{job['id']}", headers=AS_API)
+        assert cancelled.status_code == 200
+    finally:
+        for worker in workers:
+            worker.resume()
+    assert {each.status_code for each in await asyncio.gather(*asking)} == {200, 429, 499}
+    assert "My key is <key-1>" in replicated.log_text()
+    assert API not in replicated.log_text()
 
 
 async def test_a_second_turn_hits_the_cache(replicated):

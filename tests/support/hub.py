@@ -20,7 +20,10 @@ def hub(files, home, branch="main"):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             path = self.path.partition("?")[0]
-            for name, status, code in (("missing", 404, "RepoNotFound"), ("gated", 403, "GatedRepo")):
+            for name, status, code in (
+                ("missing", 404, "RepoNotFound"),
+                ("gated", 403, "GatedRepo"),
+            ):
                 if f"/{name}" in path:
                     return self.answer(status, b"", {"X-Error-Code": code})
             if "/tree/" in path:

@@ -134,3 +134,11 @@ def _usual_form(name: str, value: Any) -> Any:
         case "mirostat_mode", bool():
             return 2 * value
     return value
+
+
+def fields(body: dict[str, Any], shape: type[Shape]) -> Shape:
+    """For a body that has no settings."""
+    for name in body.keys() - {*shape.__struct_fields__, "model"}:
+        note_ignored(name)
+    converted: Shape = convert(body, shape)
+    return converted

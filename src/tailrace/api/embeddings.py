@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tailrace.api.body import convert, note_ignored
+from tailrace.api.body import fields
 from tailrace.api.reply import Json
 from tailrace.core.errors import InvalidRequest
 from tailrace.engine.embedder import Embedder
@@ -21,9 +21,7 @@ class Body(Struct):
 
 
 async def embeddings(embedder: Embedder, body: Json) -> Json:
-    request: Body = convert(body, Body)
-    for name in body.keys() - set(Body.__struct_fields__):
-        note_ignored(name)
+    request = fields(body, Body)
     texts = [request.input] if isinstance(request.input, str) else request.input
     if not all(isinstance(text, str) for text in texts):
         raise InvalidRequest("it must be text: token ids would be another model's", "input")

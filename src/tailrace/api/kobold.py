@@ -1,7 +1,7 @@
 """KoboldAI's `/api/v1/generate`, and KoboldCpp's stream of it."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -24,7 +24,7 @@ class Body(Struct):
 
 
 class Generation(Reply):
-    """One that is aborted is no failure: it ends with the text so far."""
+    """One that its client aborts is no failure: it ends with the text so far."""
 
     def __init__(self, engine: Engine, body: Json, caller: Caller, *, stream: bool) -> None:
         fields, settings = parse(body, Body, {})
@@ -42,17 +42,29 @@ class Generation(Reply):
             settings["temperature_last"] = True  # Or it would apply twice.
         if fields.sampler_seed >= 0:
             settings["seed"] = fields.sampler_seed
-        self.key = fields.genkey
+        self.label, self._aborted = (caller.owner, fields.genkey), False
         job = caller.submit(engine.generate, fields.prompt, caller.rules.settings(settings))
         super().__init__(engine, caller, [job], stream)
 
+    def abort(self) -> None:
+        self._aborted = True
+        self.jobs[0].cancel(f"an abort from {self.label[0] or 'a client'}")
+
+    @contextlib.contextmanager
+    def _until_aborted(self) -> Iterator[None]:
+        try:
+            yield
+        except Cancelled:
+            if not self._aborted:
+                raise
+
     async def whole(self) -> Json:
-        with contextlib.suppress(Cancelled):
+        with self._until_aborted():
             await self.jobs[0]
         return {"results": [{"text": self.jobs[0].partial().text}]}
 
     async def events(self) -> AsyncIterator[Event]:
-        with contextlib.suppress(Cancelled):
+        with self._until_aborted():
             async for delta in self.jobs[0]:
                 if delta.text:
                     yield Event({"token": delta.text}, "message")

@@ -42,10 +42,11 @@ def read(path: Path) -> list[Line]:
 def identified(lines: list[Line], model: str) -> dict[str, Line]:
     """An id follows from the model and the line's text, so lines may be added between runs."""
     seen: Counter[bytes] = Counter()
-    found = {}
+    found, path = {}, Path(model).expanduser()
+    place = str(path.resolve()) if path.exists() else model
     for line in lines:
         seen[line.data] += 1
-        salt = f"{Path(model).resolve().name!a} {seen[line.data]} ".encode()
+        salt = f"{place!a} {seen[line.data]} ".encode()
         found[ID_PREFIX + hashlib.sha256(salt + line.data).hexdigest()[:32]] = line
     return found
 

@@ -17,9 +17,9 @@ from tailrace.core.errors import StartupError
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
+    from tailrace.server.hosting.model import Model
     from tailrace.server.keys import Keys
     from tailrace.server.run import Service
-    from tailrace.server.tabby.model import Model
 
 OptionalModel = Annotated[
     str | None,
@@ -40,7 +40,7 @@ def serve(model: OptionalModel = None, config: ConfigFile = None, **flags: Any) 
     from tailrace.cli import logs
     from tailrace.config.recipe import server_notes
     from tailrace.engine.log import log
-    from tailrace.server.tabby.key_file import keys_for
+    from tailrace.server.key_file import keys_for
 
     settings = load_config(model, config, flags, os.environ)
     named = settings["model_name"] or settings["embedding_model_name"]
@@ -60,7 +60,7 @@ def serve(model: OptionalModel = None, config: ConfigFile = None, **flags: Any) 
 
 
 def _serve_here(settings: Config, listener: socket.socket, keys: "Keys") -> None:
-    from tailrace.server.tabby.switcher import Switcher
+    from tailrace.server.hosting.switcher import Switcher
 
     def build() -> "FastAPI":
         from tailrace.server.app import build_app
@@ -147,8 +147,10 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _summary(model: "Model | None") -> str:
+    from tailrace.server.host import NO_MODEL
+
     if not (model and (info := model.info)):
-        return "No model is loaded. An admin can POST /v1/model/load."
+        return NO_MODEL
     chosen = " (auto)" if model.recipe.settings["weights"] == "auto" else ""
     return (
         f"{model.recipe.name}\n"

@@ -10,7 +10,7 @@ from tailrace.core.options import SPLIT_OPTIONS, Options
 Names = tuple[str, ...]
 
 
-class Lora(Struct, frozen=True):
+class Lora(Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     scaling: Annotated[float, Meta(ge=-100, le=100)] = 1.0
 

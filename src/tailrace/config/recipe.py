@@ -10,12 +10,14 @@ from tailrace.checkpoints.locate import locate, name_of
 from tailrace.config.folders import Folder, model_folder, user_path
 from tailrace.config.keys import KEYS, PER_MODEL, TWINS
 from tailrace.config.layers import MODEL_ARGUMENT, Config
-from tailrace.config.values import usual_name
+from tailrace.config.values import converted, usual_name
 from tailrace.core.errors import InvalidRequest, StartupError
 from tailrace.core.fields import fields_of, suggestion
 from tailrace.core.options import Options
 
 _OWN_FILE = "tabby_config.yml"
+# All that a request may set, or a file that may have come with a download.
+_NAMING_NO_PATH = PER_MODEL - {TWINS["draft_model_name"]}
 
 
 @dataclass(frozen=True)
@@ -55,14 +57,15 @@ def requested(server: Config, body: Mapping[str, Any]) -> tuple[Config, list[str
             raise InvalidRequest("it must be an object", section)
         fields |= {"draft_model_name" if k == "name" else k: v for k, v in nested.items()}
     settings = Config()
-    for name in fields.keys() & PER_MODEL:
+    for name in fields.keys() & _NAMING_NO_PATH:
         try:
-            settings.set(name, fields[name], "the request")
-        except StartupError as error:
-            raise InvalidRequest(str(error).split(": ", 2)[2], name) from None
+            converted(name, fields[name])
+        except (ValueError, StartupError) as error:
+            raise InvalidRequest(str(error), name) from None
+        settings.set(name, fields[name], "the request")
     if draft := settings["draft_model_name"]:
         _drafts(server).find(draft, "draft_model_name")
-    return settings, [name for name in fields if name not in PER_MODEL]
+    return settings, [name for name in fields if name not in _NAMING_NO_PATH]
 
 
 def settings_for(server: Config, folder: Path | None, request: Config | None) -> Config:
@@ -83,7 +86,8 @@ def recipe_for(server: Config, name: str, model: str, request: Config | None) ->
     settings = settings_for(server, folder, request)
     settings.notes += unused_notes(settings, PER_MODEL)
     options = {key: settings[key] for key in fields_of(Options) if key in settings.given}
-    if request is not None or settings["max_seq_len"] > 0 or options.get("rope_alpha") == "auto":
+    sized = settings["max_seq_len"] > 0 or settings["cache_size"]
+    if request is not None or sized or options.get("rope_alpha") == "auto":
         # This also refuses a model that is not supported while the old one still serves.
         _fit_context(settings, options, read_spec(locate(model)).context)
     if size := settings["cache_size"]:
@@ -144,8 +148,7 @@ def _own_settings(folder: Path | None) -> tuple[Config, Config]:
         else:
             beneath.read_section("model", entries)
     for own in (beneath, above):
-        # The file may have come with a download, so it names no path.
-        for name in own.given.keys() - (PER_MODEL - {TWINS["draft_model_name"]}):
+        for name in own.given.keys() - _NAMING_NO_PATH:
             _note(own, name, "is ignored in a model's own file")
             del own.given[name]
     return beneath, above
@@ -158,6 +161,9 @@ def _fit_context(settings: Config, options: dict[str, Any], trained: int) -> Non
         fitted = 0.28833 * ratio**2 + 0.80541 * ratio - 0.13436
         options["rope_alpha"] = max(fitted, ratio) if ratio > 1 else 1
     if settings["max_seq_len"] <= 0:
+        if 0 < settings["cache_size"] < wanted and "context" not in options:
+            options["context"] = settings["cache_size"]
+            _note(settings, "cache_size", f"shortens the context from {wanted}")
         return
     stretched = any(options.get(key, 0) not in (0, 1) for key in ("rope_scale", "rope_alpha"))
     if wanted > trained and not stretched:

@@ -71,7 +71,7 @@ class Respondent(Generic[Message]):
         if self._answer and not self._answer.done():
             self._answer.set_result(answer)
 
-    async def ask(self, question: object, seconds: float) -> Message | None:
+    async def ask(self, question: object, seconds: float | None) -> Message | None:
         """None if the process died or hung."""
         self._answer = answer = asyncio.get_running_loop().create_future()
         self.child.send(question)

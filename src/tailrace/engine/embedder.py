@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -24,7 +25,8 @@ from tailrace.engine.threads import in_daemon_thread
 from tailrace.text.tokenizer import open_tokenizer
 
 MOST_TEXTS = 2048
-_MOST_CALLS = 256
+_MOST_WAITING_TEXTS = 4 * MOST_TEXTS
+_CLOSED = "The embedding model was unloaded or replaced, or the server is stopping."
 _BATCH_SECONDS = 30.0
 _LOAD_SECONDS = 120.0
 _CHARACTERS_PER_TOKEN = 128  # More than any token has, so that cutting there changes nothing.
@@ -71,7 +73,8 @@ class Embedder:
         self._closed = False
         self._process: Respondent[Encoded] | None = None
         self._batch: asyncio.Task[list[list[float]]] | None = None
-        self._calls = 0
+        self._waiting_texts = 0
+        self._draining = False
 
     @property
     def dimensions(self) -> int:
@@ -98,11 +101,16 @@ class Embedder:
                 raise StartupError(str(error)) from None
             raise
 
-    async def close(self) -> None:
-        """Calls that are under way end with EngineUnavailable."""
-        self._closed = True
-        if self._process:
-            self._process.child.kill()
+    async def close(self, drain: float = 0.0) -> None:
+        """Calls that are under way get `drain` seconds, and then end with EngineUnavailable."""
+        self._draining, deadline = True, time.monotonic() + drain
+        try:
+            while self._waiting_texts and time.monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+        finally:
+            self._closed = True
+            if self._process:
+                self._process.child.kill()
         if self._batch:
             await asyncio.wait([self._batch])
         if self._process:
@@ -113,9 +121,11 @@ class Embedder:
         texts = copied(texts, list[str], "input")
         if not 0 < len(texts) <= MOST_TEXTS:
             raise InvalidRequest(f"it must hold from 1 to {MOST_TEXTS} texts", "input")
-        if self._calls >= _MOST_CALLS:
-            raise QueueFull(f"{self._calls} calls wait for embeddings. Try again shortly.")
-        self._calls += 1
+        if self._draining:
+            raise EngineUnavailable(_CLOSED)
+        if self._waiting_texts + len(texts) > _MOST_WAITING_TEXTS:
+            raise QueueFull(f"{self._waiting_texts} texts wait for embeddings. Try again shortly.")
+        self._waiting_texts += len(texts)
         try:
             vectors, count = list[list[float]](), 0
             for start in range(0, len(texts), ENCODER_TEXTS):
@@ -124,11 +134,11 @@ class Embedder:
                     count += sum(map(len, batch))
             return Embeddings(vectors=vectors, tokens=count)
         finally:
-            self._calls -= 1
+            self._waiting_texts -= len(texts)
 
     def _open(self) -> _Running:
         if self._closed or self._running is None:
-            raise EngineUnavailable("The embedding model is not loaded.")
+            raise EngineUnavailable(_CLOSED if self._closed else "The embedder has not started.")
         return self._running
 
     async def _tokens(self, texts: list[str]) -> list[list[int]]:
@@ -147,15 +157,10 @@ class Embedder:
     async def _encode(self, batch: list[list[int]]) -> list[list[float]]:
         """A process that has died or frozen is replaced, and the batch is tried once more."""
         for _ in range(2):
-            task, seconds = (
-                Encode(str(self._open().reader.folder), self._threads, batch),
-                _BATCH_SECONDS,
-            )
+            task = Encode(str(self._open().reader.folder), self._threads, batch)
+            seconds = _BATCH_SECONDS if self._process else _LOAD_SECONDS
             if self._process is None:
-                self._process, seconds = (
-                    Respondent("tailrace.worker.encoder", Encoded),
-                    _LOAD_SECONDS,
-                )
+                self._process = Respondent("tailrace.worker.encoder", Encoded)
                 await self._process.child.connect()
             if answer := await self._process.ask(task, seconds):
                 if answer.error:

@@ -13,6 +13,7 @@ from tailrace.api.errors import Refusal
 from tailrace.config.layers import Config
 from tailrace.server.dashboard.routes import add_dashboard
 from tailrace.server.endpoints import Endpoints
+from tailrace.server.hosting.switcher import Switcher
 from tailrace.server.keys import Keys
 from tailrace.server.metrics import add_metrics
 from tailrace.server.origins import OriginGuard
@@ -20,15 +21,15 @@ from tailrace.server.request_id import REPLY_HEADERS, RequestIds
 from tailrace.server.responses import error_response
 from tailrace.server.routes import add_embeddings, add_generation, add_status
 from tailrace.server.spans import APP_TELEMETRY, export_spans
-from tailrace.server.tabby.extra_routes import add_embedding_model_routes, add_lora_routes
+from tailrace.server.tabby.embedding_routes import add_embedding_model_routes
 from tailrace.server.tabby.kobold_routes import add_kobold_routes
+from tailrace.server.tabby.lora_routes import add_lora_routes
 from tailrace.server.tabby.model_routes import add_model_routes
 from tailrace.server.tabby.prompt_routes import (
     add_preset_routes,
     add_template_routes,
     add_token_routes,
 )
-from tailrace.server.tabby.switcher import Switcher
 
 
 def build_app(host: Switcher, keys: Keys) -> FastAPI:

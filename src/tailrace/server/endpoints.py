@@ -13,13 +13,13 @@ from starlette.responses import Response
 from tailrace.api.errors import Refusal
 from tailrace.api.reply import shortened
 from tailrace.engine.log import log
-from tailrace.server.keys import Identity, Keys
+from tailrace.server.keys import STRANGER, Identity, Keys
 from tailrace.server.responses import error_response
 
 Handler = Callable[[Request, Identity], Awaitable[Response]]
 Level = Literal["anyone", "api", "admin"]
 
-_STRANGER = Identity("", admin=False)
+_LOGGED_PATH = 256
 _SECRET = re.compile(r"^(hf_)?token$|(api|admin)[_-]?key|authorization|password", re.IGNORECASE)
 
 
@@ -34,15 +34,16 @@ class Endpoints:
         """`schema` adds to the route's entry in /openapi.json."""
 
         async def endpoint(request: Request) -> Response:
-            identity = _STRANGER
+            identity = STRANGER
             try:
                 identity = self._admit(request, level)
                 return await handler(request, identity)
             except Exception as error:
                 return error_response(error)
             finally:
-                if level != "anyone" and self._logged(path):
-                    self._log(request, path, identity)
+                asked = request.scope["path"] if "{" in path else path
+                if level != "anyone" and self._logged(asked):
+                    self._log(request, self._keys.hidden(asked)[:_LOGGED_PATH], identity)
 
         self.router.add_api_route(
             path,
@@ -64,7 +65,7 @@ class Endpoints:
 
     def _admit(self, request: Request, level: Level) -> Identity:
         if level == "anyone":
-            return _STRANGER
+            return STRANGER
         identity = self._keys.identify(request.headers)
         if level == "admin" and not identity.admin:
             raise Refusal(401, "invalid_admin_key", "This needs an admin key, not an API key.")

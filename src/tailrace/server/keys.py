@@ -12,6 +12,9 @@ class Identity(NamedTuple):
     admin: bool
 
 
+STRANGER = Identity("", admin=False)
+
+
 class Keys:
     def __init__(self, api_keys: Iterable[str] = (), admin_keys: Iterable[str] = ()) -> None:
         self._known: dict[bytes, Identity] = {}

@@ -14,8 +14,8 @@ from tailrace.engine.engine import journal_of
 from tailrace.engine.observer import Observer
 from tailrace.engine.record import Record
 from tailrace.server.endpoints import Endpoints
+from tailrace.server.hosting.switcher import Switcher
 from tailrace.server.status import status_of
-from tailrace.server.tabby.switcher import Switcher
 
 _SHORT = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 15)
 _LONG = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)

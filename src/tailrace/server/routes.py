@@ -1,7 +1,11 @@
 """The routes. They need no middleware, so they keep their guarantees inside any FastAPI app."""
 
+import asyncio
+import contextlib
 import functools
+import logging
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import UTC, datetime
 from typing import TypeVar
@@ -14,9 +18,12 @@ from tailrace.api import embeddings, messages, openai
 from tailrace.api.dialects import DIALECTS, Dialect
 from tailrace.api.errors import Refusal
 from tailrace.api.reply import Caller, Json, Reply
+from tailrace.core.errors import TailraceError, Timeout
 from tailrace.core.outputs import JobInfo
 from tailrace.engine.embedder import Embedder
 from tailrace.engine.engine import Engine
+from tailrace.engine.log import log
+from tailrace.engine.record import REQUEST_ID_LENGTH
 from tailrace.server.endpoints import Endpoints, Handler
 from tailrace.server.host import Host
 from tailrace.server.keys import Identity, Keys
@@ -61,12 +68,22 @@ async def with_model(
     Unless `named`, the body's `model` is not looked at.
     """
     body = await read_json(request)
+    limit = body.get("timeout")  # A bad one is the dialect's to refuse.
+    limit = limit if host.may_wait and isinstance(limit, int | float) and 0 < limit <= 1e9 else None
 
     async def act() -> Value:
         name = body["model"] if named and isinstance(body.get("model"), str) else ""
-        async with host.serving(name, identity.admin) as (engine, rules):
+        began = time.monotonic()
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                async with asyncio.timeout(limit):
+                    serving = host.serving(name, identity.admin)
+                    engine, rules = await stack.enter_async_context(serving)
+            except TimeoutError:
+                raise Timeout(f"The model was still loading after {limit:g} s.") from None
+            left = {"timeout": max(1e-3, limit - (time.monotonic() - began))} if limit else {}
             caller = Caller(request.headers.get("x-request-id", ""), identity.owner, rules)
-            return await action(engine, body, caller)
+            return await action(engine, body | left, caller)
 
     return await (while_connected(request, act()) if host.may_wait else act())
 
@@ -100,8 +117,17 @@ def add_generation(
 
 def add_embeddings(endpoints: Endpoints, embedder: Callable[[], Embedder]) -> None:
     async def embed(request: Request, _: Identity) -> Response:
-        body = await read_json(request)
-        reply = await while_connected(request, embeddings.embeddings(embedder(), body))
+        body, began = await read_json(request), time.monotonic()
+        outcome: Json = {"request_id": request.headers.get("x-request-id", "")[:REQUEST_ID_LENGTH]}
+        try:
+            reply = await while_connected(request, embeddings.embeddings(embedder(), body))
+            outcome |= {"texts": len(reply["data"]), "tokens": reply["usage"]["total_tokens"]}
+        except TailraceError as error:
+            outcome["error"] = str(error)
+            raise
+        finally:
+            seconds = round(time.monotonic() - began, 3)
+            log(logging.INFO, "embeddings ended", **outcome, seconds=seconds)
         return json_response(reply)
 
     endpoints.add("POST", "/v1/embeddings", embed, requestBody=plain_body(embeddings.Body))

@@ -7,7 +7,7 @@ from msgspec import Struct
 from tailrace.core.options import PAGE_TOKENS
 from tailrace.engine.engine import journal_of
 from tailrace.engine.record import Phase
-from tailrace.server.tabby.switcher import Switcher
+from tailrace.server.hosting.switcher import Switcher
 
 
 class Status(Struct):
@@ -25,7 +25,7 @@ def status_of(host: Switcher) -> Status:
     status.jobs["queued"] = host.turns.waiting  # For a model that is being changed or woken.
     if host.model and host.model.info:
         status.model, status.cache_capacity = host.model.recipe.name, host.model.info.cache_tokens
-        status.asleep = host.engine is None
+        status.asleep = host.engine is None and not host.problem
     if host.engine is None:
         return status
     journal = journal_of(host.engine)

@@ -81,6 +81,7 @@ async def test_a_folder_of_january_2025_streams_ukrainian_a_hundred_times(real_f
 
 async def test_no_model_no_keys_and_no_streams(tiny, tmp_path):
     config = "network: {disable_auth: true}\ndeveloper: {disable_request_streaming: true}"
+    config += "\nembeddings: {embedding_model_name: one}"
     fill(tmp_path, {"my.yml": config, "models/one": tiny})
     with serving(None, "--config=my.yml", "--inline-model-loading", "true", cwd=tmp_path) as server:
         assert (await get(server, "/health"))["status"] == "healthy"
@@ -88,6 +89,7 @@ async def test_no_model_no_keys_and_no_streams(tiny, tmp_path):
         body = {"prompt": "a", "model": "one", "max_tokens": 1, "stream": True}
         assert (await post(server, "/v1/completions", {}, **body))["model"] == "one"
         assert (await server.http.get("/api/v1/model")).status_code == 404
+        assert "Embeddings need a BERT one" in server.log_text()
         assert "disable_auth is set" in server.log_text()
     assert not (tmp_path / "api_tokens.yml").exists()
 
@@ -96,6 +98,7 @@ async def test_no_model_no_keys_and_no_streams(tiny, tmp_path):
     ("files", "said"),
     [
         ({}, "Name a model"),
+        ({"config.yml": "network: {disable_auth: true, api_key: hush}"}, "Leave one of them out"),
         ({"config.yml": "", "api_tokens.yml": "api_key:\nadmin_key:"}, "holds no api_key"),
         ({"config.yml": "", "api_tokens.yml": "\napi_key: *hush"}, "api_tokens.yml:2: this is not"),
         ({"config.yml": "", "api_tokens.yml/made-by-docker": ""}, "api_tokens.yml is not a file"),

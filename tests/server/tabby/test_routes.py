@@ -363,6 +363,17 @@ async def test_kobold_s_abort_is_for_the_one_who_asked(tabby):
     await until(lambda: tabby.log(cancelled_by="an abort from key-1"))
 
 
+async def test_kobold_is_told_of_another_s_cancel(tabby):
+    (worker := tabby.worker()).suspend()
+    try:
+        running = asyncio.create_task(post(tabby, "/api/v1/generate", AS_API, 499, **ENDLESS))
+        (job,) = await until(lambda: tabby.requests(**AS_API))
+        await tabby.http.delete(f"/v1/requests/{job['id']}", headers=AS_ADMIN)
+        await running
+    finally:
+        worker.resume()
+
+
 async def test_a_download_appears_whole_or_not_at_all(tabby, home):
     def leftovers():
         children = psutil.Process(tabby.process.pid).children()

@@ -4,7 +4,7 @@ import itertools
 import psutil
 
 from tests.support.server import ENDLESS, serving
-from tests.support.tabby import AS_ADMIN, AS_API, KEY_FILE, fill, get, load, post
+from tests.support.tabby import ADMIN, AS_ADMIN, AS_API, KEY_FILE, fill, get, load, post
 from tests.support.waiting import until
 
 SHORT = {"prompt": "a", "max_tokens": 2}
@@ -68,6 +68,25 @@ async def test_running_requests_finish_or_are_told_why_not(tabby):
     assert (await post(tabby, "/v1/completions", AS_API, **SHORT))["model"] == "one"
 
 
+async def test_waits_for_a_switch_are_bounded(tiny, tmp_path):
+    fill(tmp_path, {"models/one": tiny, "models/two": tiny})
+    flags = "--model-name=one", "--switch-timeout=2", f"--admin-key={ADMIN}"
+    with serving(None, *flags, cwd=tmp_path) as server:
+        stream = server.chunks(headers=AS_ADMIN, **ENDLESS)
+        await anext(stream)
+        server.worker().suspend()  # So that the stream cannot end by itself.
+        loading = asyncio.create_task(load(server, "two"))
+
+        async def is_switching():
+            return "being replaced" in (await server.http.get("/health")).text
+
+        await until(is_switching)
+        late = await post(server, "/v1/completions", AS_ADMIN, 408, timeout=0.05, **SHORT)
+        assert "still loading" in late["detail"]
+        assert "the model was replaced" in [chunk async for chunk in stream][-1]["error"]["message"]
+        assert (await loading)[-1]["status"] == "finished"
+
+
 async def test_a_failed_load_leaves_or_restores_the_old_model(tabby):
     await load(tabby, "one", max_seq_len=8192, rope_alpha="auto")
     await post(tabby, "/v1/template/switch", name="plain")
@@ -112,6 +131,15 @@ async def test_inline_loading_and_unloading_when_idle(tiny, tmp_path):
         assert (await get(server, "/v1/model"))["id"] == "one"
         await post(server, "/v1/completions", AS_API, 401, model="two", **SHORT)
         assert len(family(server)) == 1
+
+        async def is_healthy():
+            return (await server.http.get("/health")).status_code == 200
+
+        (weights := tmp_path / "models/one/model.safetensors").rename(tmp_path / "away")
+        await post(server, "/v1/completions", AS_API, 503, **SHORT)
+        assert not await is_healthy()
+        (tmp_path / "away").rename(weights)
+        await until(is_healthy)
         assert await answerer("gpt-3.5-turbo", AS_API) == "one"
         assert await answerer("../models/two", AS_ADMIN) == "one"
         both = await asyncio.gather(answerer("two", AS_ADMIN), answerer("one", AS_ADMIN))

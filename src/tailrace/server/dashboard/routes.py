@@ -14,10 +14,10 @@ from tailrace.api.errors import Refusal
 from tailrace.engine.engine import journal_of
 from tailrace.server.dashboard.history import History, row_of
 from tailrace.server.endpoints import Endpoints
+from tailrace.server.hosting.switcher import Switcher
 from tailrace.server.keys import Identity
 from tailrace.server.responses import error_response, json_response
 from tailrace.server.status import status_of
-from tailrace.server.tabby.switcher import Switcher
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {

@@ -19,13 +19,12 @@ from tailrace.config.keys import SECRETS
 from tailrace.config.layers import Config
 from tailrace.core.errors import EngineUnavailable, StartupError
 from tailrace.engine.threads import in_daemon_thread
+from tailrace.server.hosting.turns import STOPPING
 from tailrace.server.replicas.placement import share_of
 from tailrace.server.replicas.replica import Launch, Replica
-from tailrace.server.tabby.turns import STOPPING
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _CONNECT_SECONDS = 5.0
-_BATCHES_BEFORE_SPILLING = 4
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DEDUP_LOGS": "0",
@@ -105,14 +104,14 @@ class Cluster:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         share = share_of(config, nodes, ray.available_resources())
         launch.config.set("threads", share["num_cpus"], "its share of the cluster")
-        batch, queue = config["max_batch_size"] or config["max_batch"], config["max_queue"]
         deployment = serve.deployment(
             Replica,
             num_replicas=config["replicas"],
             ray_actor_options=share,
             request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
-            max_ongoing_requests=min(batch * _BATCHES_BEFORE_SPILLING, batch + queue),
-            max_queued_requests=max(1, queue),
+            # A replica bounds its own work. Ray's bound would also shut out health and cancels.
+            max_ongoing_requests=1 << 20,
+            max_queued_requests=max(1, config["max_queue"]),
             health_check_period_s=2,
             health_check_timeout_s=10,
             graceful_shutdown_wait_loop_s=0.1,

@@ -15,9 +15,9 @@ from tailrace.api.errors import describe, error_body
 from tailrace.api.reply import Event
 from tailrace.core.errors import Cancelled, EngineUnavailable, QueueFull, Timeout
 from tailrace.engine.log import log
-from tailrace.server.app import bare_app, guard
+from tailrace.server.app import bare_app, guard, logged_paths
 from tailrace.server.endpoints import Endpoints
-from tailrace.server.keys import Identity, Keys
+from tailrace.server.keys import STRANGER, Identity, Keys
 from tailrace.server.replicas.affinity import conversation_of
 from tailrace.server.replicas.cluster import Cluster
 from tailrace.server.replicas.replica import Call, is_last
@@ -32,7 +32,7 @@ from tailrace.server.routes import health_response, live
 
 _ASK_SECONDS = 5.0
 _MOST_TRIES = 3
-_NOBODY = Identity("", admin=False)
+_MOST_CHOICES = 4
 
 
 def build_front(cluster: Cluster, keys: Keys) -> FastAPI:
@@ -59,7 +59,7 @@ def build_front(cluster: Cluster, keys: Keys) -> FastAPI:
         if problem := cluster.problem:
             return health_response(problem)
         try:
-            answers = await ask_all(Call("GET", "/health", _NOBODY))
+            answers = await ask_all(Call("GET", "/health", STRANGER))
         except EngineUnavailable as error:
             return health_response(str(error))
         if well := sum(status == 200 for _, status, _ in answers):
@@ -89,7 +89,7 @@ def build_front(cluster: Cluster, keys: Keys) -> FastAPI:
             cluster, call, conversation_of(body, request.headers.get("x-session-id", ""))
         )
 
-    endpoints = Endpoints(keys)
+    endpoints = Endpoints(keys, logged_paths(cluster.config))
     endpoints.add("GET", "/health", health, "anyone")
     endpoints.add("GET", "/health/live", live, "anyone")
     endpoints.add("GET", "/v1/requests", list_requests)
@@ -149,9 +149,13 @@ class _Relayed(Response):
 
         for _ in range(_MOST_TRIES):
             try:
-                return await self._try(send)
+                for choice in range(_MOST_CHOICES):
+                    if await self._try(send, choice):
+                        return
             except BackPressureError:
-                raise QueueFull("Every replica's queue is full. Try again shortly.") from None
+                raise QueueFull(
+                    "Too many requests wait for a replica. Try again shortly."
+                ) from None
             except _ray_errors() as error:
                 log(
                     logging.WARNING,
@@ -163,21 +167,25 @@ class _Relayed(Response):
                     break
         raise EngineUnavailable("The replica that had this request was lost. Try again.")
 
-    async def _try(self, send: Send) -> None:
-        handle = self._cluster.handle.options(stream=True, session_id=self._conversation)
-        messages, seconds = handle.answer.remote(self._call), self._cluster.config["queue_timeout"]
-        done = False
+    async def _try(self, send: Send, choice: int) -> bool:
+        """A conversation has the same choices at every turn. Only its last cannot decline it."""
+        session = self._conversation and f"{self._conversation}-{choice}"
+        handle = self._cluster.handle.options(stream=True, session_id=session)
+        messages = handle.answer.remote(self._call, insist=choice == _MOST_CHOICES - 1)
+        seconds, done = self._cluster.config["queue_timeout"], False
         try:
             try:
                 async with asyncio.timeout(seconds):
-                    await anext(messages)
+                    if not await anext(messages):
+                        return False
             except TimeoutError:
-                raise Timeout(f"No replica had room within {seconds:g} s.") from None
+                raise Timeout(f"No replica was running within {seconds:g} s.") from None
             async for message in messages:
                 if not self._begun:
                     self._is_stream = any(b"event-stream" in text for _, text in message["headers"])
                 self._begun, done = True, is_last(message)
                 await send(message)
+            return True
         finally:
             if not done:
                 messages.cancel()

@@ -14,14 +14,16 @@ from starlette.types import Message
 from tailrace.api.errors import Refusal
 from tailrace.config.layers import Config
 from tailrace.core.errors import StartupError
+from tailrace.engine.engine import journal_of
 from tailrace.engine.log import log
-from tailrace.server.app import add_apis, bare_app, logged_paths
+from tailrace.server.app import add_apis, bare_app
 from tailrace.server.endpoints import Endpoints, Handler, Level
+from tailrace.server.hosting.switcher import Switcher
 from tailrace.server.keys import Identity, Keys
-from tailrace.server.tabby.switcher import Switcher
 
 # Longer than the engine takes to replace a frozen worker, which loses no stream.
 _STALLED_SECONDS = 180.0
+_BATCHES_BEFORE_SPILLING = 4
 
 
 class Call(NamedTuple):
@@ -75,7 +77,9 @@ class Replica:
         except StartupError as error:
             log(logging.ERROR, "a replica could not start", error=str(error))
             raise
-        endpoints = _Unchanging(_Vouched(), logged_paths(launch.config))
+        config, endpoints = launch.config, _Unchanging(_Vouched())
+        batch = config["max_batch_size"] or config["max_batch"]
+        self._enough_jobs = min(batch * _BATCHES_BEFORE_SPILLING, batch + config["max_queue"])
         add_apis(endpoints, host)
         self._app = bare_app(endpoints)
         self._ended = asyncio.create_task(host.wait_closed())
@@ -93,9 +97,12 @@ class Replica:
             log(logging.ERROR, "a replica is given up", problem=problem)
             raise RuntimeError(problem)
 
-    async def answer(self, call: Call) -> AsyncIterator[Message | None]:
-        """None at once, and then ASGI's messages. Cancelling it is a disconnect."""
-        yield None
+    async def answer(self, call: Call, insist: bool = True) -> AsyncIterator[Message | bool]:
+        """Whether it takes the call, and then ASGI's messages. Cancelling it is a disconnect."""
+        jobs = len(journal_of(self._host.loaded()).live)
+        yield (taken := insist or jobs < self._enough_jobs)
+        if not taken:
+            return
         messages: asyncio.Queue[Message] = asyncio.Queue(1)
         unread, gone = [{"type": "http.request", "body": call.body}], asyncio.Event()
 
@@ -122,7 +129,7 @@ class Replica:
 
     async def answer_whole(self, call: Call) -> tuple[int, int, bytes]:
         """With this process's id, and the status."""
-        head, *rest = [message async for message in self.answer(call) if message]
+        head, *rest = [message async for message in self.answer(call) if isinstance(message, dict)]
         return os.getpid(), head["status"], b"".join(each.get("body", b"") for each in rest)
 
 

@@ -1,1 +1,1 @@
-"""What `tailrace serve` has that `router` has not: TabbyAPI's files, switches and routes."""
+"""TabbyAPI's own routes."""

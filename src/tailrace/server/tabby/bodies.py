@@ -1,22 +1,15 @@
-"""Reads the body of an admin route, and describes it."""
+"""Reads the body of an admin route."""
 
 from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import Request
 
-from tailrace.api.body import convert, note_ignored
+from tailrace.api.body import fields
 from tailrace.api.reply import Json
 from tailrace.server.responses import read_json
 
 Shape = TypeVar("Shape", bound=msgspec.Struct)
-
-
-def fields(body: Json, shape: type[Shape]) -> Shape:
-    for name in body.keys() - {*shape.__struct_fields__, "model"}:
-        note_ignored(name)
-    converted: Shape = convert(body, shape)
-    return converted
 
 
 async def read(request: Request, shape: type[Shape], name: str = "") -> Shape:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import secrets
 import shutil
+import time
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,10 +15,12 @@ from tailrace.api.errors import Refusal
 from tailrace.config.folders import Folder
 from tailrace.config.layers import Config
 from tailrace.core.errors import InvalidRequest, QueueFull
-from tailrace.engine.child import Child
+from tailrace.engine.child import Respondent
 from tailrace.server.tabby import fetch
 
 _MOST_AT_ONCE = 4
+_PARTIAL = ".download-"
+_ABANDONED_SECONDS = 2 * 86400
 
 Globs = Annotated[list[Annotated[str, Meta(max_length=256)]], Meta(max_length=256)]
 
@@ -51,10 +54,11 @@ class Downloads:
             raise QueueFull(f"{_MOST_AT_ONCE} downloads are running. Try again when one has ended.")
         if asked.chunk_limit:
             note_ignored("chunk_limit")
-        partial = target.with_name(f".download-{secrets.token_hex(4)}")
+        partial = target.with_name(_PARTIAL + secrets.token_hex(4))
         self._targets.add(target)
         try:
             partial.mkdir(parents=True)
+            await asyncio.to_thread(_sweep, partial.parent)
             async with asyncio.timeout(asked.timeout or None):
                 problem = await _in_child(asked, partial)
             if not problem:
@@ -72,21 +76,20 @@ class Downloads:
 
 async def _in_child(asked: Download, folder: Path) -> str:
     """Returns what went wrong, if anything did."""
-    answers: list[fetch.Fetched] = []
-
-    def on_answer(answer: fetch.Fetched) -> None:
-        answers.append(answer)
-        child.lost.set()
-
-    child = Child[fetch.Fetched](fetch.__name__, fetch.Fetched, on_answer)
+    include, exclude = ([g for g in globs if g] for globs in (asked.include, asked.exclude))
+    revision, token = asked.revision or None, asked.token or None
+    task = fetch.Fetch(asked.repo_id, revision, token, include or ["*"], exclude, str(folder))
+    fetcher = Respondent[fetch.Fetched](fetch.__name__, fetch.Fetched)
     try:
-        await child.connect()
-        include, exclude = ([g for g in globs if g] for globs in (asked.include, asked.exclude))
-        revision, token = asked.revision or None, asked.token or None
-        child.send(
-            fetch.Fetch(asked.repo_id, revision, token, include or ["*"], exclude, str(folder))
-        )
-        await child.lost.wait()
+        await fetcher.child.connect()
+        answer = await fetcher.ask(task, None)
     finally:
-        fate = await child.stop()
-    return answers[0].error if answers else f"its process {fate}"
+        fate = await fetcher.child.stop()
+    return answer.error if answer else f"its process {fate}"
+
+
+def _sweep(folder: Path) -> None:
+    """Removes what a killed server left. Another may share the folder, so only what is old."""
+    for partial in folder.glob(f"{_PARTIAL}*"):
+        if partial.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+            shutil.rmtree(partial, ignore_errors=True)

@@ -8,16 +8,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tailrace.api import kobold
+from tailrace.api.body import fields
 from tailrace.api.reply import Caller, Json, Reply
 from tailrace.engine.engine import Engine
-from tailrace.engine.job import Job
 from tailrace.server.endpoints import Endpoints, Handler
+from tailrace.server.hosting.switcher import Switcher
 from tailrace.server.keys import Identity
 from tailrace.server.openapi import plain_body, request_body
 from tailrace.server.responses import json_response
 from tailrace.server.routes import generating, with_model
 from tailrace.server.tabby import bodies
-from tailrace.server.tabby.switcher import Switcher
 
 
 class Running(Struct):
@@ -36,32 +36,31 @@ def _always(content: Json) -> Handler:
 
 
 async def _count(engine: Engine, body: Json, _: Caller) -> Json:
-    ids = await engine.tokenize(bodies.fields(body, Count).prompt)
+    ids = await engine.tokenize(fields(body, Count).prompt)
     return {"value": len(ids), "ids": ids}
 
 
 def add_kobold_routes(endpoints: Endpoints, host: Switcher) -> None:
-    # A client chooses its genkey, so one means something only beside its owner.
-    running: weakref.WeakKeyDictionary[Job, tuple[str, str]] = weakref.WeakKeyDictionary()
+    running: weakref.WeakSet[kobold.Generation] = weakref.WeakSet()
 
     def start(engine: Engine, body: Json, caller: Caller, *, stream: bool) -> Reply:
-        generation = kobold.Generation(engine, body, caller, stream=stream)
-        running[generation.jobs[0]] = caller.owner, generation.key
+        running.add(generation := kobold.Generation(engine, body, caller, stream=stream))
         return generation
 
-    async def jobs_of(request: Request, identity: Identity) -> list[Job]:
+    async def named_in(request: Request, identity: Identity) -> list[kobold.Generation]:
+        """A client chooses its genkey, so one means something only beside its owner."""
         wanted = identity.owner, (await bodies.read(request, Running)).genkey
         host.current()
-        found = [job for job, label in running.items() if label == wanted]
-        return [job for job in found if job.partial().finish_reason is None]
+        found = [each for each in running if each.label == wanted]
+        return [each for each in found if each.jobs[0].partial().finish_reason is None]
 
     async def check(request: Request, identity: Identity) -> Response:
-        jobs = await jobs_of(request, identity)
-        return json_response({"results": [{"text": job.partial().text} for job in jobs[-1:]]})
+        found = sorted(await named_in(request, identity), key=lambda each: each.created)
+        return json_response({"results": [{"text": g.jobs[0].partial().text} for g in found[-1:]]})
 
     async def abort(request: Request, identity: Identity) -> Response:
-        for job in await jobs_of(request, identity):
-            job.cancel(f"an abort from {identity.owner or 'a client'}")
+        for generation in await named_in(request, identity):
+            generation.abort()
         return json_response({"success": True})
 
     async def count(request: Request, identity: Identity) -> Response:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from tailrace.api.reply import Event, Json, Outgoing
 from tailrace.config.layers import Config
-from tailrace.server.tabby.switcher import LOAD_STEPS, Switcher
+from tailrace.server.hosting.switcher import LOAD_STEPS, Switcher
 
 
 class Loading(Outgoing):

@@ -15,14 +15,14 @@ from tailrace.config.keys import KEYS
 from tailrace.config.recipe import requested
 from tailrace.core.options import MAX_STEP_TOKENS
 from tailrace.server.endpoints import Endpoints
+from tailrace.server.hosting.model import Model
+from tailrace.server.hosting.switcher import Switcher
 from tailrace.server.keys import Identity
 from tailrace.server.openapi import plain_body
 from tailrace.server.responses import ReplyResponse, json_response, read_json, while_connected
 from tailrace.server.tabby import bodies
 from tailrace.server.tabby.downloads import Download, Downloads
 from tailrace.server.tabby.loading import Loading
-from tailrace.server.tabby.model import Model
-from tailrace.server.tabby.switcher import Switcher
 
 
 class Load(Struct):

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tailrace.api import openai
+from tailrace.api.body import fields
 from tailrace.api.chat import Message
 from tailrace.api.conversation import Conversation
 from tailrace.api.presets import Preset
@@ -16,14 +17,14 @@ from tailrace.config.folders import PRESETS, TEMPLATES
 from tailrace.core.errors import InvalidRequest, StartupError
 from tailrace.engine.engine import Engine
 from tailrace.server.endpoints import Endpoints
+from tailrace.server.hosting.presets import noted, read_preset
+from tailrace.server.hosting.switcher import Switcher
+from tailrace.server.hosting.templates import named_template
 from tailrace.server.keys import Identity
 from tailrace.server.openapi import plain_body
 from tailrace.server.responses import json_response
 from tailrace.server.routes import with_model
 from tailrace.server.tabby import bodies
-from tailrace.server.tabby.presets import noted, read_preset
-from tailrace.server.tabby.switcher import Switcher
-from tailrace.server.tabby.templates import named_template
 
 
 class TemplateSwitch(Struct):
@@ -111,7 +112,7 @@ def add_preset_routes(endpoints: Endpoints, host: Switcher) -> None:
 
 
 async def _encode(engine: Engine, body: Json, caller: Caller) -> Json:
-    asked = bodies.fields(body, Encode)
+    asked = fields(body, Encode)
     options = {
         "add_bos_token": asked.add_bos_token,
         "parse_special_tokens": asked.encode_special_tokens,
@@ -130,7 +131,7 @@ async def _encode(engine: Engine, body: Json, caller: Caller) -> Json:
 
 
 async def _decode(engine: Engine, body: Json, _: Caller) -> Json:
-    asked = bodies.fields(body, Decode)
+    asked = fields(body, Decode)
     skip = not asked.decode_special_tokens
     return {"text": await engine.detokenize(asked.tokens, skip_special_tokens=skip)}
 

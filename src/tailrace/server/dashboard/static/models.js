@@ -69,7 +69,9 @@ export function showModels(current) {
 
 export async function openModels() {
   try {
-    names = (await get("v1/model/list")).data.map((card) => card.id).sort();
+    const { data } = await get("v1/model/list");
+    const models = data.filter((card) => !("parent" in card)); // Not adapters or aliases.
+    names = models.map((card) => card.id).sort();
     setText(byId("models-problem"), "");
   } catch (error) {
     setText(byId("models-problem"), error.message);

@@ -8,7 +8,7 @@ from tailrace.config.keys import Lora
 from tailrace.config.layers import Config
 from tailrace.config.recipe import Recipe, recipe_for
 from tailrace.core.outputs import ModelInfo
-from tailrace.server.tabby.templates import Template, chosen_template
+from tailrace.server.hosting.templates import Template, chosen_template
 from tailrace.text.tool_calls import Syntax
 
 _SYNTAXES: dict[str, Syntax] = {

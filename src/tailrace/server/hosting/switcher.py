@@ -17,22 +17,23 @@ from tailrace.config.folders import model_folder
 from tailrace.config.keys import Lora
 from tailrace.config.layers import Config
 from tailrace.config.recipe import configured
-from tailrace.core.errors import EngineUnavailable, StartupError, TailraceError
+from tailrace.core.errors import EngineUnavailable, InvalidRequest, StartupError, TailraceError
 from tailrace.engine.engine import Engine, journal_of
 from tailrace.engine.log import log
 from tailrace.engine.threads import in_daemon_thread
 from tailrace.server.host import NO_MODEL, Host, with_adapter
-from tailrace.server.tabby.embedding import EmbeddingModel
-from tailrace.server.tabby.loras import activate, lora_folder
-from tailrace.server.tabby.model import Model, plan
-from tailrace.server.tabby.presets import starting_preset
-from tailrace.server.tabby.templates import usual_template
-from tailrace.server.tabby.turns import STOPPING, Turns
+from tailrace.server.hosting.embedding import EmbeddingModel
+from tailrace.server.hosting.loras import activate, lora_folder
+from tailrace.server.hosting.model import Model, plan
+from tailrace.server.hosting.presets import starting_preset
+from tailrace.server.hosting.templates import usual_template
+from tailrace.server.hosting.turns import STOPPING, Turns
 
 LOAD_STEPS = 3  # Its files are checked; the old model has gone; it serves.
 _LOADING = "the model is loading"
 _POLL_SECONDS = 0.02
 _BORROWER_SECONDS = 5.0
+_RETRY_SECONDS = 5.0
 
 
 class Switcher(Host):
@@ -51,6 +52,7 @@ class Switcher(Host):
         )
         self._started = False
         self._activity: str | None = None
+        self._unwakeable = False
         self._borrowers = 0
         self._used = asyncio.Event()
         self._ended = asyncio.Event()
@@ -69,9 +71,8 @@ class Switcher(Host):
 
     async def close(self, drain: float = 0.0) -> None:
         await self.turns.close()
-        if self.engine:
-            await self.engine.close(drain)
-        await self.embedding.close()
+        engines = [self.engine] if self.engine else []
+        await asyncio.gather(*(each.close(drain) for each in (*engines, self.embedding)))
         self._ended.set()
 
     async def wait_closed(self) -> None:
@@ -90,6 +91,8 @@ class Switcher(Host):
     def problem(self) -> str | None:
         if self.turns.closed:
             return super().problem or STOPPING
+        if self._unwakeable:
+            return "the model could not be loaded again; the log says why"
         return (self._activity or super().problem) if self._started else _LOADING
 
     @property
@@ -120,7 +123,8 @@ class Switcher(Host):
     def cards(self, admin: bool) -> list[Json]:
         if not self._started:
             raise EngineUnavailable(f"The engine is not running: {_LOADING}.")
-        cards = {name: openai.card(name) for name in self._dummy_names()}
+        loaded = self.model and self.model.recipe.name
+        cards = {name: openai.card(name, parent=loaded) for name in self._dummy_names()}
         if self.model and self.model.info:
             name = self.model.recipe.name
             cards[name] = openai.card(name, max_model_len=self.model.info.context)
@@ -135,7 +139,7 @@ class Switcher(Host):
 
     def place_of(self, name: str) -> str:
         """Raises InvalidRequest for a name that is not to be had."""
-        if self._first and name == self._first[0]:
+        if self._first and name in (self._first[0], self.config["model_name"]):
             return self._first[1]
         return str(self.models.find(name, "model_name"))
 
@@ -148,7 +152,7 @@ class Switcher(Host):
     async def unload(self) -> None:
         async with self.turns.take():
             self.current()
-            self.model = None
+            self.model, self._unwakeable = None, False
             await self.turns.complete(self._retire(0, "the model was unloaded"))
 
     async def set_loras(self, wanted: list[Lora], *, hurry: bool) -> list[Lora]:
@@ -168,8 +172,24 @@ class Switcher(Host):
             try:
                 await self.turns.complete(self._run(model))
             except StartupError as error:
+                self._lose(model, error)
                 raise EngineUnavailable(f"The model could not be loaded again. {error}") from None
         return model
+
+    def _lose(self, model: Model, error: StartupError) -> None:
+        """A gateway sends an unhealthy server no request to wake it, so it tries by itself."""
+
+        async def keep_trying() -> None:
+            while self._unwakeable and not self.turns.closed:
+                await asyncio.sleep(_RETRY_SECONDS)
+                with contextlib.suppress(TailraceError):
+                    async with self.turns.take():
+                        await self._awake()
+
+        if not self._unwakeable:
+            log(logging.ERROR, "the model could not be loaded again", error=str(error))
+            self.spawn(keep_trying())
+        self.model, self._unwakeable = model, True
 
     async def _drain(self, seconds: float) -> None:
         """Within a turn. Waits for the jobs to end, and briefly for texts that are being read."""
@@ -195,11 +215,10 @@ class Switcher(Host):
         self, name: str, request: Config, hurry: bool, on_step: Callable[[int], None]
     ) -> None:
         old = self.model
-        is_same = old is not None and old.recipe.name == name
         # With no folder of models, the flags can only be meant for this one.
         as_at_start = not (self.config["model_dir"] or request.given)
         try:
-            if not (is_same and not request.given):
+            if request.given or self._unwakeable or not self._is_loaded(name):
                 new = await self._plan(name, self.place_of(name), None if as_at_start else request)
                 on_step(1)
                 with self._doing("the model is being replaced"):
@@ -209,7 +228,8 @@ class Switcher(Host):
                     await self._run_or_restore(new, old)
         except (StartupError, OSError) as error:
             log(logging.WARNING, "a model could not be loaded", model=name, error=str(error))
-            kept = f" {self.model.recipe.name} is still served." if self.model else ""
+            left = None if self._unwakeable else self.model
+            kept = f" {left.recipe.name} is still served." if left else ""
             raise Refusal(
                 422, "load_failed", f"{name} could not be loaded. {error}{kept}"
             ) from None
@@ -219,11 +239,11 @@ class Switcher(Host):
         try:
             await self._run(new)
         except Exception:
-            try:
-                if old:
+            if old:
+                try:
                     await self._run(old)
-            except StartupError as error:
-                log(logging.ERROR, "the old model could not be restored", error=str(error))
+                except StartupError as error:
+                    self._lose(old, error)
             raise
 
     async def _run(self, model: Model) -> None:
@@ -239,7 +259,7 @@ class Switcher(Host):
             self.engine = None
             await engine.close()
             raise
-        model.info, self.model = engine.info, model
+        model.info, self.model, self._unwakeable = engine.info, model, False
         self.spawn(self._notice_failure(engine))
         self._used.set()
         if self._started:
@@ -281,12 +301,22 @@ class Switcher(Host):
     def _is_inline_load(self, name: str, admin: bool) -> bool:
         if not (name and self.config["inline_model_loading"]) or name in self._dummy_names():
             return False
-        if self.model and name in (self.model.recipe.name, *(x.name for x in self.model.loras)):
+        if self._is_loaded(name) or (self.model and name in [x.name for x in self.model.loras]):
             return False
         if not admin:
             message = "That model is not loaded, and only an admin key may load one."
             raise Refusal(401, "invalid_admin_key", message)
-        return bool(self.models.get(name) or (self._first and name == self._first[0]))
+        return self._place_if_any(name) is not None
+
+    def _is_loaded(self, name: str) -> bool:
+        recipe = self.model.recipe if self.model else None
+        return bool(recipe and (name == recipe.name or self._place_if_any(name) == recipe.model))
+
+    def _place_if_any(self, name: str) -> str | None:
+        try:
+            return self.place_of(name)
+        except InvalidRequest:
+            return None
 
     def _dummy_names(self) -> tuple[str, ...]:
         return tuple(self.config["dummy_model_names"] if self.config["use_dummy_models"] else ())

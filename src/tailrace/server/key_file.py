@@ -18,6 +18,11 @@ KEY_FILE = Path("api_tokens.yml")
 def keys_for(config: Config, address: str, *, public: bool) -> Keys:
     api_keys, admin_keys = config["api_key"], config["admin_key"]
     if config["disable_auth"]:
+        if given := next((config.given[k] for k in ("api_key", "admin_key") if config[k]), None):
+            raise StartupError(
+                f"{given.source} gives a key, but {config.given['disable_auth'].source} sets "
+                "disable_auth. Leave one of them out."
+            )
         warning = (
             f"disable_auth is set, so anyone who can reach {address} is an admin. Web pages of "
             "other origins still need allow_origin."

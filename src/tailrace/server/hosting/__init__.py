@@ -1,0 +1,1 @@
+"""What `tailrace serve` has loaded, and how that changes while it serves."""
