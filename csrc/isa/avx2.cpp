@@ -3,7 +3,6 @@
 
 #include "../kernels/prelude.h"
 #include "x86_runs.h"
-#include "x86_words.h"
 
 namespace tailrace {
 namespace {
@@ -93,6 +92,15 @@ INLINE Vec swap(Vec v) {
     constexpr int kOrder = Distance == 1 ? 0xb1 : 0x4e;
     return {_mm256_shuffle_ps(v.lo, v.lo, kOrder), _mm256_shuffle_ps(v.hi, v.hi, kOrder)};
   }
+}
+
+using Hashes = Words;
+
+INLINE Hashes multiply_high(Hashes words, uint16_t factor) {
+  return Hashes(_mm256_mulhi_epu16(__m256i(words), _mm256_set1_epi16(int16_t(factor))));
+}
+INLINE Hashes add_bytes(Hashes words) {
+  return Hashes(_mm256_maddubs_epi16(__m256i(words), _mm256_set1_epi8(1)));
 }
 
 using Codes = uint32_t __attribute__((vector_size(32)));

@@ -4,7 +4,6 @@
 #include <immintrin.h>
 
 #include "../kernels/prelude.h"
-#include "x86_words.h"
 
 namespace tailrace {
 namespace {
@@ -69,6 +68,15 @@ INLINE Vec swap(Vec v) {
 
 // With few tokens memory is the limit, so a tile reads its strip in order, behind the prefetcher.
 constexpr int panels_at_once(int tokens) { return tokens <= 3 ? 1 : 2; }
+
+using Hashes = uint16_t __attribute__((vector_size(64)));
+
+INLINE Hashes multiply_high(Hashes words, uint16_t factor) {
+  return Hashes(_mm512_mulhi_epu16(__m512i(words), _mm512_set1_epi16(int16_t(factor))));
+}
+INLINE Hashes add_bytes(Hashes words) {
+  return Hashes(_mm512_maddubs_epi16(__m512i(words), _mm512_set1_epi8(1)));
+}
 
 using Codes = uint32_t __attribute__((vector_size(64)));
 

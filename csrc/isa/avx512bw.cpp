@@ -29,7 +29,8 @@ INLINE void multiply_panels(const Tile& tile, int first_panel, Prefetcher& ahead
           UNROLL for (int p = 0; p < Panels; ++p) {
             __m512i& sum = sums[token][p];
             sum = _mm512_add_epi16(i ? sum : offset, _mm512_maddubs_epi16(weights[p], four));
-            asm volatile("" : "+v"(sum));  // Or compilers regroup the sums, and run out of registers.
+            asm volatile(""
+                         : "+v"(sum));  // Or compilers regroup the sums, and run out of registers.
           }
         }
       }

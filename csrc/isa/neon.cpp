@@ -90,6 +90,8 @@ INLINE Words each_half(Words words, Half half) {
   auto both = __builtin_bit_cast(uint16x8x2_t, words);
   return __builtin_bit_cast(Words, uint16x8x2_t{{half(both.val[0]), half(both.val[1])}});
 }
+using Hashes = Words;
+
 INLINE Words multiply_high(Words words, uint16_t factor) {
   return each_half(words, [&](uint16x8_t half) {
     return vuzp2q_u16(vreinterpretq_u16_u32(vmull_n_u16(vget_low_u16(half), factor)),

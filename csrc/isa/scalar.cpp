@@ -82,6 +82,8 @@ Codes look_up(const uint8_t* table, Codes codes) {
   return codes;
 }
 
+using Hashes = Words;
+
 Words multiply_high(Words words, uint16_t factor) {
   for (int i = 0; i < kLanes; ++i) words[i] = uint16_t(uint32_t(words[i]) * factor >> 16);
   return words;

@@ -6,34 +6,27 @@ namespace {
 
 constexpr int kPrefetchBytes = 2048;
 
-// Adds to a panel's half of `out`, up to `Most` tokens at a time. column(k) gives its 16 weights.
-template <int Most, class Column>
-INLINE void multiply_panel(const float* input, int stride, int columns, int tokens, float* out,
-                           Column column) {
-  for (int first = 0; first < tokens; first += Most) {
-    with_constant<Most>(lesser(Most, tokens - first), [&]<int Tokens>() {
-      const auto cell = [&](int token) { return out + (first + token) * kStripRows; };
-      Vec sums[Tokens][1];
-      for_each_cell(sums, [&](Vec& sum, int token, int) { sum = load(cell(token)); });
-      multiply_add(sums, input + size_t(first) * stride, stride, columns,
-                   [&](int k, int) INLINE_LAMBDA { return column(k); });
-      for_each_cell(sums, [&](Vec& sum, int token, int) { store(cell(token), sum); });
-    });
-  }
-}
-
 // `input` has `stride` floats for each token.
 template <Layout Kind>
 [[gnu::noinline]] void multiply_floats(const uint8_t* strip, int columns, const float* input,
                                        int stride, int tokens, float* out) {
   constexpr size_t kColumnBytes = strip_bytes({Kind}, 1) / 2;
   for (int panel = 0; panel < 2; ++panel, strip += columns * kColumnBytes, out += kPanelRows) {
-    multiply_panel<kTileTokens>(input, stride, columns, tokens, out, [&](int k) INLINE_LAMBDA {
+    const auto weights = [&](int k, int) INLINE_LAMBDA {
       const uint8_t* column = strip + k * kColumnBytes;
       __builtin_prefetch(column + kPrefetchBytes, 0, 2);
       if constexpr (Kind == Layout::f32) return load(reinterpret_cast<const float*>(column));
       return Kind == Layout::f16 ? load_f16(halves(column)) : load_bf16(halves(column));
-    });
+    };
+    for (int first = 0; first < tokens; first += kTileTokens) {
+      with_constant<kTileTokens>(lesser(kTileTokens, tokens - first), [&]<int Tokens>() {
+        const auto cell = [&](int token) { return out + (first + token) * kStripRows; };
+        Vec sums[Tokens][1];
+        for_each_cell(sums, [&](Vec& sum, int token, int) { sum = load(cell(token)); });
+        multiply_add(sums, input + size_t(first) * stride, stride, columns, weights);
+        for_each_cell(sums, [&](Vec& sum, int token, int) { store(cell(token), sum); });
+      });
+    }
   }
 }
 

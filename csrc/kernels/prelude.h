@@ -3,7 +3,7 @@
 //   Vec             16 floats, with the operations that isa/scalar.cpp defines plainly
 //   kVecRegisters   how many Vec sums fit in registers beside their operands
 //   Codes           a register of bytes, and `look_up`
-//   multiply_high, add_bytes   the operations on Words that C++ has no operator for
+//   Hashes          16 or 32 words, with `multiply_high` and `add_bytes`
 //   integer_tile    a strip of quantised weights times up to six tokens, over kernels/stores.h
 //
 // and ends with kernels/table.h. Those files call no template or inline function of the standard

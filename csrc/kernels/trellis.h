@@ -6,10 +6,11 @@ namespace tailrace {
 namespace {
 
 constexpr int kTrellisChunk = kHadamardSpan;  // Columns whose states stay in L1.
-constexpr int kDecodeInTile = 2;              // For more tokens, weights are decoded once.
+// For more tokens than have their sums in registers, weights are decoded once, into memory.
+constexpr int kDecodeInTile = lesser(kTileTokens, ceil_div(kVecRegisters, 3));
 
 struct TrellisScratch {
-  Words states[2][kTrellisChunk];  // For each stream's first row, and for its second.
+  Words states[kTrellisChunk][2];  // For each stream's first row, and for its second.
   float weights[2][kTrellisChunk][kLanes];
 };
 
@@ -29,7 +30,7 @@ void read_states(const uint8_t* from, TrellisScratch& __restrict out) {
     for (int step = 0; step < 2 * kTrellisTile; ++step) {
       const int end = (step + 1) * HalfBits / 2, word = end / 16, shift = end % 16;
       const int column = 2 * (step >> 3) + (step & 1) + 8 * (step >> 1 & 1);
-      out.states[step >> 2 & 1][start + column] =
+      out.states[start + column][step >> 2 & 1] =
           shift ? words[word] << shift | words[word + 1] >> (16 - shift) : words[word];
     }
   }
@@ -43,27 +44,56 @@ auto state_reader(int half_bits) -> void (*)(const uint8_t*, TrellisScratch&) {
   return read_states<HalfBits>;
 }
 
-INLINE Vec as_halves(Words words) {
-  uint16_t stored[kLanes];
-  __builtin_memcpy(stored, &words, sizeof words);
-  return load_f16(stored);
-}
-
-// For mul1, the sum of the hash's bytes times 2^-24, which is what it means as a half.
+// One column of both panels. For mul1 it is the sum of the hash's bytes times 2^-24, which is what
+// that means as a half.
 template <Codebook Book>
-INLINE Vec decode(Words states) {
+INLINE void decode(const Words (&column)[2], Vec (&weights)[2]) {
   constexpr uint32_t kFactor = Book == Codebook::mul1  ? 0x83dcd12d
                                : Book == Codebook::mcg ? 0xcbac1fed
                                                        : 89226354;
-  Words low = states * uint16_t(kFactor);
-  Words high = multiply_high(states, uint16_t(kFactor)) + states * uint16_t(kFactor >> 16);
-  if constexpr (Book == Codebook::mul1) return as_halves(add_bytes(low) + add_bytes(high));
-  if constexpr (Book == Codebook::three_inst) {
-    constexpr uint32_t kTerm = 64248484;
-    low += uint16_t(kTerm);
-    high += uint16_t(kTerm >> 16) - Words(low < uint16_t(kTerm));  // A true lane is -1.
+  alignas(kLineBytes) uint16_t terms[2][kStripRows];
+  UNROLL for (int row = 0; row < kStripRows; row += sizeof(Hashes) / 2) {
+    Hashes states;
+    __builtin_memcpy(&states, column + row / kLanes, sizeof states);
+    Hashes low = states * uint16_t(kFactor);
+    Hashes high = multiply_high(states, uint16_t(kFactor)) + states * uint16_t(kFactor >> 16);
+    if constexpr (Book == Codebook::three_inst) {
+      constexpr uint32_t kTerm = 64248484;
+      low += uint16_t(kTerm);
+      high += uint16_t(kTerm >> 16);
+      high = low < uint16_t(kTerm) ? high + 1 : high;
+    }
+    if constexpr (Book == Codebook::mul1) {
+      low = add_bytes(low) + add_bytes(high);
+    } else {
+      low = (low & 0x8fff) ^ 0x3b60;
+      high = (high & 0x8fff) ^ 0x3b60;
+      __builtin_memcpy(terms[1] + row, &high, sizeof high);
+    }
+    __builtin_memcpy(terms[0] + row, &low, sizeof low);
   }
-  return add(as_halves((low & 0x8fff) ^ 0x3b60), as_halves((high & 0x8fff) ^ 0x3b60));
+  asm("" : "+m"(terms));  // A load widens halves by itself, where a register would take shuffles.
+  UNROLL for (int panel = 0; panel < 2; ++panel) {
+    weights[panel] = load_f16(terms[0] + panel * kLanes);
+    if constexpr (Book != Codebook::mul1) {
+      weights[panel] = add(weights[panel], load_f16(terms[1] + panel * kLanes));
+    }
+  }
+}
+
+template <Codebook Book, int Tokens>
+void trellis_tile(const TrellisScratch& scratch, const float* input, int stride, float* out) {
+  const auto cell = [&](int token, int panel) { return out + token * kStripRows + panel * kLanes; };
+  Vec sums[Tokens][2];
+  for_each_cell(sums, [&](Vec& sum, int token, int panel) { sum = load(cell(token, panel)); });
+  for (int k = 0; k < kTrellisChunk; ++k) {
+    Vec weights[2];
+    decode<Book>(scratch.states[k], weights);
+    for_each_cell(sums, [&](Vec& sum, int token, int panel) {
+      sum = fma(splat(input[size_t(token) * stride + k]), weights[panel], sum);
+    });
+  }
+  for_each_cell(sums, [&](Vec& sum, int token, int panel) { store(cell(token, panel), sum); });
 }
 
 // Puts one token's outputs in order, and completes mul1, which is linear in what was summed.
@@ -94,20 +124,19 @@ void multiply_trellis(const Matrix& matrix, const uint8_t* strip, const float* i
   const int columns = matrix.columns;
   for (int start = 0; start < columns; start += kTrellisChunk) {
     read(strip + strip_bytes(matrix.format, start), scratch);
-    for (int half = 0; half < 2; ++half) {
-      const auto column = [&](int k)
-                              INLINE_LAMBDA { return decode<Book>(scratch.states[half][k]); };
-      if (tokens <= kDecodeInTile) {
-        multiply_panel<kDecodeInTile>(input + start, columns, kTrellisChunk, tokens,
-                                      out + half * kLanes, column);
-      } else {
-        for (int k = 0; k < kTrellisChunk; ++k) store(scratch.weights[half][k], column(k));
-      }
+    if (tokens <= kDecodeInTile) {
+      with_constant<kDecodeInTile>(tokens, [&]<int Tokens>() {
+        trellis_tile<Book, Tokens>(scratch, input + start, columns, out);
+      });
+      continue;
     }
-    if (tokens > kDecodeInTile) {
-      multiply_floats<Layout::f32>(reinterpret_cast<const uint8_t*>(scratch.weights), kTrellisChunk,
-                                   input + start, columns, tokens, out);
+    for (int k = 0; k < kTrellisChunk; ++k) {
+      Vec weights[2];
+      decode<Book>(scratch.states[k], weights);
+      for (int panel = 0; panel < 2; ++panel) store(scratch.weights[panel][k], weights[panel]);
     }
+    multiply_floats<Layout::f32>(reinterpret_cast<const uint8_t*>(scratch.weights), kTrellisChunk,
+                                 input + start, columns, tokens, out);
   }
   for (int token = 0; token < tokens; ++token) {
     finish_trellis<Book>(input + size_t(token) * columns, columns, out + token * kStripRows);

@@ -24,6 +24,7 @@ template <class Out, class To, class From, class Lane, class... In>
   return simde_mm512_dpbusd_epi32(sum, left, right);
 }
 
+#undef _mm512_mulhi_epu16
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepu8_epi32
@@ -52,6 +53,13 @@ template <class Out, class To, class From, class Lane, class... In>
 #define _mm512_dpbusd_epi32 dot_bytes
 #define _mm512_shuffle_f32x4(a, b, order) \
   _mm512_castsi512_ps(_mm512_shuffle_i32x4(_mm512_castps_si512(a), _mm512_castps_si512(b), order))
+
+static __m512i _mm512_mulhi_epu16(__m512i a, __m512i b) {
+  auto words = std::bit_cast<std::array<uint16_t, 32>>(a);
+  const auto factors = std::bit_cast<std::array<uint16_t, 32>>(b);
+  for (int i = 0; i < 32; ++i) words[i] = uint16_t(uint32_t(words[i]) * factors[i] >> 16);
+  return std::bit_cast<__m512i>(words);
+}
 
 static __m512 _mm512_shuffle_ps(__m512 a, __m512 b, int order) {
   const std::array sources = {std::bit_cast<std::array<float, 16>>(a),
