@@ -43,5 +43,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: $(NATIVE) | $(BIN)/python
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --no-compile --editable '.[dev]'
 	touch $@ .venv/installed

@@ -13,6 +13,8 @@ from tailrace.core.options import PAGE_TOKENS
 from tests.support import builds
 from tests.support.programs import need, program
 
+pytestmark = builds.MARKS
+
 ON_X86 = platform.machine() == "x86_64"
 
 

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 from tests.support import encoders
-from tests.support.builds import ROOT, build
+from tests.support.builds import MARKS, ROOT, build
 from tests.support.ggufs import QUANTISED, random_blocks, save_gguf
 from tests.support.models import save_random
+
+pytestmark = MARKS
 
 
 def save_seeds(folder):

@@ -71,8 +71,8 @@ class Switcher(Host):
 
     async def close(self, drain: float = 0.0) -> None:
         await self.turns.close()
-        engines = [self.engine] if self.engine else []
-        await asyncio.gather(*(each.close(drain) for each in (*engines, self.embedding)))
+        closing = [self.engine.close(drain)] if self.engine else []
+        await asyncio.gather(*closing, self.embedding.close(drain))
         self._ended.set()
 
     async def wait_closed(self) -> None:
