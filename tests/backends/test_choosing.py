@@ -104,6 +104,13 @@ def test_without_triton_a_gpu_runs_plain_torch(backend, monkeypatch, four_cards)
     assert "triton is not installed" in warning
 
 
+def test_an_old_card_beside_newer_ones_is_left_out(backend, monkeypatch, four_cards):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda n: (8 - (n == "cuda:0"), 5))
+    found, (warning,) = chosen(backend)
+    assert (found.level, "cuda:0 stays out" in warning) == ("graphs", True)
+    assert chosen(backend, gpu_split=(4, 4))[0].level == "plain"
+
+
 def test_the_cache_is_sized_from_the_cards_free_memory(backend, four_cards):
     spec = small_spec(layers=small_spec().layers * 16, heads=8, kv_heads=8, head_dim=128)
     source, shape = random_source(spec, Blocks(4)), cache_shape(spec, "f16")

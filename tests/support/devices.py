@@ -29,8 +29,8 @@ def torch_backend(level="plain", **options):
 
 
 @contextlib.contextmanager
-def ranks(*shares, level="plain"):
-    backend = torch_backend(level, gpu_split=shares, tensor_parallel=True)
+def ranks(*shares):
+    backend = torch_backend(gpu_split=shares, tensor_parallel=True)
     try:
         yield backend
     finally:

@@ -13,9 +13,7 @@ from typing import IO
 
 _UNUSED_SECONDS = 30 * 86400
 _WRITE_BYTES = 16 << 20  # Large aligned writes let the kernel keep the file in huge pages.
-_SYNC_BYTES = (
-    512 << 20
-)  # One sync of a whole model could take long enough to look like a freeze.
+_SYNC_BYTES = 512 << 20  # One sync of a whole model could take long enough to look like a freeze.
 
 
 def cache_folder() -> Path:

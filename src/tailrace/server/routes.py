@@ -68,8 +68,8 @@ async def with_model(
     Unless `named`, the body's `model` is not looked at.
     """
     body = await read_json(request)
-    limit = body.get("timeout")  # A bad one is the dialect's to refuse.
-    limit = limit if host.may_wait and isinstance(limit, int | float) and 0 < limit <= 1e9 else None
+    given = body.get("timeout", 0)  # A bad one is the dialect's to refuse.
+    limit = given if host.may_wait and type(given) in (int, float) and 0 < given <= 1e9 else None
 
     async def act() -> Value:
         name = body["model"] if named and isinstance(body.get("model"), str) else ""

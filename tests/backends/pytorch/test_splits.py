@@ -2,6 +2,8 @@
 
 import dataclasses
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,13 +11,14 @@ import torch
 
 from tailrace.backends.pytorch.operations import Recording, Sum
 from tailrace.backends.pytorch.shares import by_tensors
+from tailrace.core.child import ending_abruptly
 from tailrace.core.errors import StartupError
 from tailrace.core.runs import Run
 from tailrace.core.weights import Blocks
 from tailrace.models.forward import Forward
 from tailrace.models.model import Model, cache_shape
 from tests.backends.pytorch.cases import PAGES, SOURCES, TOKENS, check, expected
-from tests.support.devices import DEVICE, ranks, torch_backend
+from tests.support.devices import DEVICE, torch_backend
 from tests.support.synthetic import random_source, small_spec
 
 MIB = 1 / 1024
@@ -41,12 +44,18 @@ def test_a_split_by_layers_anywhere(case):
 @pytest.mark.skipif(DEVICE == "cpu", reason="test_ranks.py does this on the CPU")
 @several
 def test_graphs_over_nccl():
-    with ranks(3, 1, level="graphs") as backend:
-        for case in ("biases", "soft caps", "permuted", "trellis"):
-            model = Model(SOURCES[case], backend, "f16", PAGES)
-            check(model, case, 0.05)
-            replayed = model.forward([Run(TOKENS[:3], 0, [0], 3)])
-            assert np.abs(replayed - expected(case)[:3]).max() < 0.05
+    """In a process that can just exit: NCCL cannot be closed while a graph holds on to it."""
+    command = [sys.executable, "-m", "tests.backends.pytorch.test_splits"]
+    assert b"They agree" in subprocess.check_output(command, timeout=180)
+
+
+def check_ranks(level):
+    backend = torch_backend(level, gpu_split=(3, 1), tensor_parallel=True)
+    for case in ("biases", "soft caps", "permuted", "trellis"):
+        model = Model(SOURCES[case], backend, "f16", PAGES)
+        check(model, case, 0.05)
+        replayed = model.forward([Run(TOKENS[:3], 0, [0], 3)])
+        assert np.abs(replayed - expected(case)[:3]).max() < 0.05
 
 
 def test_eight_kv_heads_go_on_six_equal_cards():
@@ -77,3 +86,9 @@ def test_a_split_that_cannot_fit_is_refused_before_a_weight_is_read():
     Model(source, torch_backend(gpu_split=(3 * MIB, 4 * MIB)), "f16", most)
     with pytest.raises(StartupError):
         Model(source, torch_backend(gpu_split=(3 * MIB, 4 * MIB)), "f16", most + 1)
+
+
+if __name__ == "__main__":
+    with ending_abruptly():
+        check_ranks("graphs" if DEVICE == "cuda" else "plain")
+        print("They agree.", flush=True)

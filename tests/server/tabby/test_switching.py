@@ -136,8 +136,10 @@ async def test_inline_loading_and_unloading_when_idle(tiny, tmp_path):
             return (await server.http.get("/health")).status_code == 200
 
         (weights := tmp_path / "models/one/model.safetensors").rename(tmp_path / "away")
-        await post(server, "/v1/completions", AS_API, 503, **SHORT)
+        await post(server, "/v1/completions", AS_API, 408, timeout=0.001, **SHORT)
+        await until(lambda: server.log(event="the model could not be loaded again"))
         assert not await is_healthy()
+        await post(server, "/v1/completions", AS_API, 503, **SHORT)
         (tmp_path / "away").rename(weights)
         await until(is_healthy)
         assert await answerer("gpt-3.5-turbo", AS_API) == "one"

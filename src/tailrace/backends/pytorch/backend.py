@@ -92,12 +92,16 @@ class TorchBackend:
     def _fitting(
         self, blocks: list[Block], weights: Mapping[str, Weight], shape: CacheShape, slack: int = 0
     ) -> Fitting:
-        spare = _working_bytes(blocks, weights) + slack
-        rooms = [
-            Room(device.name, max(0, min(device.budget, free - device.reserve - spare)))
-            for device, free in zip(self._devices, self._free, strict=True)
-        ]
-        return Fitting(blocks, weights, shape, rooms, bool(self.group), self._aside)
+        def rooms(spare: int) -> list[Room]:
+            return [
+                Room(device.name, max(0, min(device.budget, free - device.reserve - spare)))
+                for device, free in zip(self._devices, self._free, strict=True)
+            ]
+
+        working = _working_bytes(blocks, weights)
+        # The slack must move no rank's share, or what was sized with it might not fit without.
+        proportions = [max(1.0, room.size) for room in rooms(working)] if self.group else []
+        return Fitting(blocks, weights, shape, rooms(working + slack), proportions, self._aside)
 
 
 def _working_bytes(blocks: list[Block], weights: Mapping[str, Weight]) -> int:

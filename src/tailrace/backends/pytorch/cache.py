@@ -58,13 +58,15 @@ class Cache:
 
     def read(self, pages: Tensor) -> Tensor:
         """As [keys and values, heads, tokens, head_dim], in the stored basis."""
-        own = {n: t.index_select(0, pages).permute(1, 2, 0, 3, 4) for n, t in self.tensors.items()}
+        halves = 2 * self.shape.kv_heads  # One gather both fetches the pages and reorders them.
+        rows = (torch.arange(halves, device=pages.device)[:, None] + pages * halves).flatten()
+        own = {n: t.flatten(0, 2).index_select(0, rows) for n, t in self.tensors.items()}
         if self.bits > 8:
-            values = own["data"].to(torch.float32, memory_format=torch.contiguous_format)
+            values = own["data"].float()
         else:
             codes = from_planes(own["data"], own.get("high"), self.bits)
             values = (codes.float() - (1 << self.bits - 1)) * own["scales"]
-        return values.flatten(2, 3)
+        return values.view(2, self.shape.kv_heads, -1, self.shape.head_dim)
 
     def _quantised(self, heads: Tensor) -> dict[str, Tensor]:
         """With the best of a few scales around the one that gives the extreme the lowest code."""

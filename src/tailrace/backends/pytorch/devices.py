@@ -1,5 +1,6 @@
 """Which devices there are, how much room they have, and which kernels they run."""
 
+import functools
 import importlib.util
 import math
 import os
@@ -43,11 +44,20 @@ def choose_devices(options: Options, warn: Callable[[str], None]) -> list[Device
         devices = [Device(names[i], gib * GIB, 0) for i, gib in enumerate(split) if gib]
     else:
         reserves = [*options.autosplit_reserve, *[0.0] * count]
-        used = names if options.gpu_split_auto or options.tensor_parallel else names[:1]
-        devices = [Device(name, math.inf, reserves[i] * MIB) for i, name in enumerate(used)]
+        devices = [Device(name, math.inf, reserves[i] * MIB) for i, name in enumerate(names)]
+        if (old := _too_old(devices)) and len(old) < len(devices):
+            warn(f"Without gpu_split, {' and '.join(old)} stays out: it is too old for Triton.")
+            devices = [device for device in devices if device.name not in old]
+        if not (options.gpu_split_auto or options.tensor_parallel):
+            devices = devices[:1]
     if options.tensor_parallel and not devices[1:]:
         warn(f"Only {devices[0].name} is in use, so tensor_parallel does not apply.")
     return devices
+
+
+def _too_old(devices: list[Device]) -> list[str]:
+    cards = [device.name for device in devices if device.name.startswith("cuda")]
+    return [name for name in cards if torch.cuda.get_device_capability(name) < (8, 0)]
 
 
 def _kind(asked: str) -> str:
@@ -83,6 +93,17 @@ def free_bytes(device: str) -> int:
         return 0
 
 
+def reachable(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Some boards claim a direct path between two cards, and deliver zeros over it."""
+    return tensor if _copies_well(tensor.device, device) else tensor.cpu()
+
+
+@functools.cache
+def _copies_well(source: torch.device, target: torch.device) -> bool:
+    sample = torch.rand(4096, device=source)
+    return torch.equal(sample.to(target).cpu(), sample.cpu())
+
+
 def is_out_of_memory(error: RuntimeError) -> bool:
     """Only CUDA's allocator has an exception of its own. Any other CUDA error is a fault."""
     others = ("DefaultCPUAllocator", "MPS backend out of memory")
@@ -115,7 +136,7 @@ def _obstacle_to_triton(devices: list[Device], interpreted: bool) -> str:
         return "that needs an NVIDIA GPU"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler, and there is none"
-    old = [each.name for each in devices if torch.cuda.get_device_capability(each.name) < (8, 0)]
+    old = _too_old(devices)
     return f"Triton needs compute capability 8.0, which {old[0]} lacks" if old else ""
 
 

@@ -39,14 +39,13 @@ class Fitting:
         weights: Mapping[str, Weight],
         cache: CacheShape,
         rooms: Sequence[Room],
-        parallel: bool,
+        proportions: Sequence[float],  # Of tensor-parallel ranks; empty for a split by layers.
         aside: Aside,
     ) -> None:
         self._blocks, self._weights, self._cache = blocks, weights, cache
         self._rooms, self._aside = rooms, aside
         self._size = functools.cache(lambda name, cut: matrix_bytes(weights[name], cut))
-        proportions = [max(1.0, room.size) for room in rooms]
-        self._ranks = shares.by_tensors(blocks, weights, cache, proportions) if parallel else []
+        self._ranks = shares.by_tensors(blocks, weights, cache, proportions) if proportions else []
 
     def place(self, pages: int) -> list[tuple[str, Share]]:
         """Raises StartupError, with the numbers, if it does not fit."""

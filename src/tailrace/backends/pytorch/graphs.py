@@ -1,6 +1,8 @@
-"""CUDA graphs, and a clock that does not wait for the device."""
+"""CUDA graphs, and the pace and the time of work that is queued on a device."""
 
+import collections
 import contextlib
+import gc
 import time
 from collections.abc import Callable, Iterator
 
@@ -17,12 +19,30 @@ def capturer(device: torch.device) -> Callable[[Work], Work]:
 
     def capture(work: Work) -> Work:
         graph = torch.cuda.CUDAGraph()
-        # NCCL has threads of its own, which must be free to call CUDA meanwhile.
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-            work()
+        gc.disable()  # Freeing an old graph would spoil the capture.
+        try:
+            # NCCL has threads of its own, which must be free to call CUDA meanwhile.
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                work()
+        finally:
+            gc.enable()
         return graph.replay
 
     return capture
+
+
+class Pace:
+    """Keeps the host within two blocks of a GPU, so that a long step can still be given up."""
+
+    def __init__(self) -> None:
+        self._ends: collections.deque[torch.cuda.Event] = collections.deque()
+
+    def keep(self) -> None:
+        if not torch.cuda.is_current_stream_capturing():
+            self._ends.append(end := torch.cuda.Event())
+            end.record()
+            if len(self._ends) > 2:
+                self._ends.popleft().synchronize()
 
 
 class Stopwatch:

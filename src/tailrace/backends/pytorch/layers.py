@@ -155,6 +155,13 @@ class Experts:
         # Past this, it is cheaper to ask the host which rows each expert has, and to read it once.
         self.most_unsorted = 2 * len(mixture.experts) // mixture.chosen if self._stacked else 0
 
+    def rehearse(self) -> None:
+        """Compiles every expert's kernels. A step would do that only for those that it chose."""
+        assert self._norm
+        unlike, weight = self._each[:1] if self._stacked else self._each, self._norm.weight
+        for (into, out_of), rows in itertools.product(unlike, (1, 16, 64)):
+            out_of(into(weight.new_zeros(rows, len(weight)), ()), ())
+
     def __call__(self, values: Tensor, adapters: Sequence[Adapter]) -> Tensor:
         assert self._norm
         values, count = self._norm(values), self._mixture.chosen
@@ -185,7 +192,7 @@ def _halves(
     segments = [segment for layer in layers for segment in layer.segments]
     stackable = kernels.capturable and all(segment.bias is None for segment in segments)
     stacks = joined([host[segment.name] for segment in segments]) if stackable else []
-    if len(stacks) != 1 or len(layers) == 1:
+    if len(stacks) != 1 or stacks[0].order is not None or stacks[0].input_factors is not None:
         return [projection(kernels, layer, host, device) for layer in layers], None
     stack, sizes = moved(stacks[0], device), [host[s.name].rows for s in layers[0].segments]
     rows = sum(sizes)

@@ -66,13 +66,13 @@ class Kernels:
         """With `experts`, the band holds one matrix after another, and each row names its own."""
         assert experts is None
         if band.tensors["data"].dtype == torch.float32:
-            out.addmm_(values, band.tensors["data"].T, beta=add)
+            _product(values, band.tensors["data"], out, add)
             return
         most = _DECODED_ON_CPU if out.device.type == "cpu" else _DECODED_ON_GPU
         step = max(1, most // band.columns // HADAMARD_SPAN) * HADAMARD_SPAN
         for start in range(0, band.rows, step):
             floats = decoded(band.between(start, start + step))
-            out[:, start : start + step].addmm_(values, floats.T, beta=add)
+            _product(values, floats, out[:, start : start + step], add)
 
     def restore(self, values: Tensor, factors: Tensor) -> Tensor:
         """A trellis's output transform."""
@@ -104,6 +104,11 @@ class Kernels:
         return cache.turned(queries) * attention.scale
 
 
+def _product(values: Tensor, weights: Tensor, out: Tensor, add: bool) -> None:
+    # With the weights on the right, a CPU's BLAS would first copy them all.
+    (out.add_ if add else out.copy_)((weights @ values.T).T)
+
+
 def _attend(queries: Tensor, heads: Heads, run: Span, tables: Tensor) -> Tensor:
     """`queries` is [tokens, KV heads, group, head_dim]. Nothing outside the run is ever read."""
     attention, device = heads.attention, queries.device
@@ -119,7 +124,7 @@ def _attend(queries: Tensor, heads: Heads, run: Span, tables: Tensor) -> Tensor:
         scores = rows @ keys.mT
         if attention.softcap:
             scores = attention.softcap * (scores / attention.softcap).tanh()
-        if run.tokens > 1:
+        if run.tokens > 1 and (attention.window or stop > run.position):
             at = torch.arange(run.position, run.end, device=device)[:, None, None]
             ago = at - torch.arange(start, stop, device=device)
             hidden = (ago < 0) & attention.causal | (ago >= (attention.window or run.end))

@@ -68,6 +68,7 @@ class Program(Recording):
         self._adapter_numbers = itertools.count()
         self._dropped: collections.deque[int] = collections.deque()
 
+    @torch.inference_mode()
     def finish(self, output: Value) -> None:
         blocks, weights = self.blocks(), self._load.weights
         first, last = blocks[0][0], blocks[-1][-1]
@@ -87,6 +88,7 @@ class Program(Recording):
                 # These compile every kernel, and prove that the largest step has room.
                 for tokens, outputs in ((MAX_STEP_TOKENS, 64), (16, 16), (1, 1)):
                     self._rehearse(self._batch([self._padding(tokens, outputs)]))
+                    self.draw([Draw(1.0, 0, 0.9, 0.0, 0)] * outputs, self._width)
             if self._setting.level == "graphs":
                 self._capture()
 
@@ -95,6 +97,7 @@ class Program(Recording):
         weakref.finalize(adapter, self._dropped.append, adapter.number)
         return adapter
 
+    @torch.inference_mode()
     def begin(self, runs: Sequence[Run]) -> None:
         self._steps.clear()
         check(runs, self._vocabulary, self._load.pages)
@@ -102,6 +105,7 @@ class Program(Recording):
         with self._memory_errors():
             self._queue(self._batch(runs))
 
+    @torch.inference_mode()
     def advance(self, seconds: float) -> bool:
         deadline = time.perf_counter() + seconds
         with self._memory_errors():
@@ -111,6 +115,7 @@ class Program(Recording):
                     break
         return not self._steps
 
+    @torch.inference_mode()
     def rows(self, value: Value) -> Floats:
         if not self._outputs:
             self._wait()
@@ -118,6 +123,7 @@ class Program(Recording):
         with self._memory_errors(recoverable=True):
             return self._result().cpu().numpy()
 
+    @torch.inference_mode()
     def draw(self, draws: Sequence[Draw], vocabulary: int) -> list[int]:
         with self._memory_errors(recoverable=True):
             return sampling.draw(self._result()[:, :vocabulary], draws).tolist()

@@ -64,6 +64,7 @@ class Group:
             raise StartupError("tensor_parallel needs Linux. Leave it off, to split by layers.")
         for library in ("GLOO", "NCCL"):  # Nothing listens beyond this machine.
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")  # It cannot pin expandable segments.
         self.own, self._closed = Rank(), False
         self._followers: list[tuple[subprocess.Popen[bytes], Connection]] = []
         for rank in range(1, len(devices)):
@@ -113,6 +114,7 @@ def _message(method: str, arguments: tuple[Any, ...], answer: bool) -> bytes:
     return pickle.dumps((method, arguments, answer), pickle.HIGHEST_PROTOCOL)
 
 
+@torch.inference_mode()
 def follow(connection: Connection) -> None:
     rank = Rank()
     while True:

@@ -13,13 +13,17 @@ from tailrace.backends.pytorch.batch import sent
 
 _GREEDY = 1e-20
 _NEGLIGIBLE = 21.0
+_MOST_RUNNERS = 1 << 21  # In one race. Each takes about 50 bytes.
 
 
 def draw(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """A token for each row, or -1 where the logits are not finite. It never waits."""
     peaks, tokens = logits.max(1)
     if any(each.temperature >= _GREEDY for each in draws):
-        tokens = _race(logits, peaks[:, None], tokens, draws)
+        size = logits.shape[1]
+        step = max(1, _MOST_RUNNERS // max(min(each.top_k or size, size) for each in draws))
+        parts = (slice(start, start + step) for start in range(0, len(draws), step))
+        tokens = torch.cat([_race(logits[p], peaks[p, None], tokens[p], draws[p]) for p in parts])
     return torch.where(peaks.isfinite(), tokens, -1)
 
 

@@ -12,6 +12,7 @@ from tailrace.backends.pytorch import graphs
 from tailrace.backends.pytorch import operations as op
 from tailrace.backends.pytorch.batch import Batch, Inputs, most_numbers, sent
 from tailrace.backends.pytorch.cache import Cache
+from tailrace.backends.pytorch.devices import reachable
 from tailrace.backends.pytorch.layers import (
     Adapter,
     Experts,
@@ -51,6 +52,7 @@ class Stage:
         self._graphs: dict[int, _Graph] = {}
         self._capture: Callable[[graphs.Work], graphs.Work] | None = None
         self._numbers = torch.empty(0)  # What every graph reads its batch from.
+        self._pace = graphs.Pace()
         # Of the batch in hand:
         self._inputs: Inputs
         self._graph: _Graph | None = None
@@ -92,12 +94,14 @@ class Stage:
                 count = most_numbers(graphs.SIZES[-1], self._pages)
                 self._numbers = torch.zeros(count, dtype=torch.int32, device=self.device)
             self._upload(batch)
+            stream = None if stream is None else reachable(stream, self.device)
             own = None if stream is None else stream.to(self.device, copy=True)
             self._start(batch, self._numbers, own)
             replay = self._capture(work)
             self._graphs[batch.tokens] = _Graph(replay, own, self.result())
 
     def begin(self, batch: Batch, stream: Tensor | None) -> None:
+        stream = None if stream is None else reachable(stream, self.device)
         if not batch.replayed:
             numbers = sent(torch.from_numpy(batch.numbers), self.device)
             self._start(batch, numbers, None if stream is None else stream.to(self.device))
@@ -117,6 +121,8 @@ class Stage:
             for step in self._blocks[block]:
                 if self._rows():
                     step()
+            if self.device.type == "cuda":
+                self._pace.keep()
 
     def result(self) -> Tensor | None:
         return self._graph.result if self._graph else self._values.get(self._result)
@@ -190,6 +196,9 @@ class Stage:
                 return assign(out, lambda: self._attend(values[value], heads))
             case op.Mix(out, value, mixture, own):
                 experts = Experts(kernels, mixture, own, host, device)
+                if device.type == "cuda":
+                    with self._current():
+                        experts.rehearse()
                 self._most_captured = min(self._most_captured, experts.most_unsorted)
                 return assign(out, lambda: experts(values[value], self._adapters))
             case op.Keep(kept):

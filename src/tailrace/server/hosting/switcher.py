@@ -170,14 +170,13 @@ class Switcher(Host):
         model = self.current()
         if self.engine is None:
             try:
-                await self.turns.complete(self._run(model))
+                await self.turns.complete(self._run_again(model))
             except StartupError as error:
-                self._lose(model, error)
                 raise EngineUnavailable(f"The model could not be loaded again. {error}") from None
         return model
 
-    def _lose(self, model: Model, error: StartupError) -> None:
-        """A gateway sends an unhealthy server no request to wake it, so it tries by itself."""
+    async def _run_again(self, model: Model) -> None:
+        """A gateway sends an unhealthy server no request to wake it, so it goes on trying."""
 
         async def keep_trying() -> None:
             while self._unwakeable and not self.turns.closed:
@@ -186,10 +185,14 @@ class Switcher(Host):
                     async with self.turns.take():
                         await self._awake()
 
-        if not self._unwakeable:
-            log(logging.ERROR, "the model could not be loaded again", error=str(error))
-            self.spawn(keep_trying())
-        self.model, self._unwakeable = model, True
+        try:
+            await self._run(model)
+        except StartupError as error:
+            if not self._unwakeable:
+                log(logging.ERROR, "the model could not be loaded again", error=str(error))
+                self.spawn(keep_trying())
+            self.model, self._unwakeable = model, True
+            raise
 
     async def _drain(self, seconds: float) -> None:
         """Within a turn. Waits for the jobs to end, and briefly for texts that are being read."""
@@ -240,10 +243,8 @@ class Switcher(Host):
             await self._run(new)
         except Exception:
             if old:
-                try:
-                    await self._run(old)
-                except StartupError as error:
-                    self._lose(old, error)
+                with contextlib.suppress(StartupError):
+                    await self._run_again(old)
             raise
 
     async def _run(self, model: Model) -> None:

@@ -41,10 +41,11 @@ async def _count(engine: Engine, body: Json, _: Caller) -> Json:
 
 
 def add_kobold_routes(endpoints: Endpoints, host: Switcher) -> None:
-    running: weakref.WeakSet[kobold.Generation] = weakref.WeakSet()
+    running = weakref.WeakKeyDictionary[kobold.Generation, None]()  # A set that keeps its order.
 
     def start(engine: Engine, body: Json, caller: Caller, *, stream: bool) -> Reply:
-        running.add(generation := kobold.Generation(engine, body, caller, stream=stream))
+        generation = kobold.Generation(engine, body, caller, stream=stream)
+        running[generation] = None
         return generation
 
     async def named_in(request: Request, identity: Identity) -> list[kobold.Generation]:
@@ -55,7 +56,7 @@ def add_kobold_routes(endpoints: Endpoints, host: Switcher) -> None:
         return [each for each in found if each.jobs[0].partial().finish_reason is None]
 
     async def check(request: Request, identity: Identity) -> Response:
-        found = sorted(await named_in(request, identity), key=lambda each: each.created)
+        found = await named_in(request, identity)
         return json_response({"results": [{"text": g.jobs[0].partial().text} for g in found[-1:]]})
 
     async def abort(request: Request, identity: Identity) -> Response:
