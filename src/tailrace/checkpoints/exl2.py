@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 
 from tailrace.checkpoints.safetensors import Tensor, damaged
-from tailrace.checkpoints.tensors import ANY, Tensors, fields, finite, read
+from tailrace.checkpoints.tensors import ANY, Tensors, fields, finite, nibbles, read
 from tailrace.core.weights import BLOCK, Band, Blocks, Codes, Weight
 
 
@@ -51,8 +51,7 @@ def _piece(
 ) -> Codes:
     # The unit is rounded first: it is often subnormal, and the codes were chosen against that.
     units = (read(largest, groups).astype(np.float32) / 256).astype(np.float16)
-    nibbles = fields(read(steps, (groups, slice(start // 8, -(-stop // 8)))), 4)
-    levels = nibbles[:, start % 8 :][:, : stop - start].T.astype(np.float32) + 1
+    levels = nibbles(steps, groups, start, stop).astype(np.float32) + 1
     with np.errstate(over="ignore"):
         scales = finite((levels**2 * units).astype(np.float16), largest)
     return Codes(fields(read(words, (lines, slice(start, stop))).T, bits), scales)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tailrace.checkpoints.config import tidied, unsupported
 from tailrace.checkpoints.files import read_json, shaped
 from tailrace.checkpoints.safetensors import Tensor, damaged
-from tailrace.checkpoints.tensors import Tensors, fields, read
+from tailrace.checkpoints.tensors import Tensors, fields, nibbles, read
 from tailrace.core.weights import BLOCK, Band, Blocks, Codes, Weight
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -59,23 +59,17 @@ class _Stored(NamedTuple):
     order: NDArray[np.int32] | None
 
     def piece(self, inputs: slice, groups: slice, start: int, stop: int) -> Codes:
-        if self.scheme.name == "awq":
-            codes = self._across(self.words, slice(None), start, stop)
+        within_word = _AWQ_NIBBLES if self.scheme.name == "awq" else None
+        if within_word:
+            codes = nibbles(self.words, slice(None), start, stop, within_word)
         else:
             codes = fields(read(self.words, (slice(None), slice(start, stop))).T, 4)
-        zeros = self._across(self.zeros, groups, start, stop)
+        zeros = nibbles(self.zeros, groups, start, stop, within_word)
         if self.scheme.name == "gptq":
             zeros = (zeros + 1) & np.uint8(15)
         scales = read(self.scales, (groups, slice(start, stop))).T.astype(np.float16)
         codes = codes[:, inputs if self.order is None else self.order[inputs]]
         return Codes(codes, scales, -scales, np.ones(zeros.shape, np.int8), zeros)
-
-    def _across(self, tensor: Tensor, lines: slice, start: int, stop: int) -> NDArray[np.uint8]:
-        """From a tensor whose words each hold eight outputs."""
-        nibbles = fields(read(tensor, (lines, slice(start // 8, -(-stop // 8)))), 4)
-        if self.scheme.name == "awq":
-            nibbles = nibbles.reshape(-1, 8)[:, _AWQ_NIBBLES].reshape(nibbles.shape)
-        return nibbles[:, start % 8 :][:, : stop - start].T
 
 
 def matrix(scheme: Scheme, tensors: Tensors, name: str, rows: int, columns: int) -> Weight:

@@ -81,3 +81,13 @@ class Tensors:
 
     def lacking(self, name: str) -> StartupError:
         return StartupError(f"The weights in {self.location} lack {name}. {REPAIR}")
+
+
+def nibbles(
+    tensor: Tensor, lines: slice, start: int, stop: int, order: list[int] | None = None
+) -> NDArray[np.uint8]:
+    """[outputs, lines], from a tensor whose words each hold eight outputs, in this `order`."""
+    found = fields(read(tensor, (lines, slice(start // 8, -(-stop // 8)))), 4)
+    if order:
+        found = found.reshape(-1, 8)[:, order].reshape(found.shape)
+    return found[:, start % 8 :][:, : stop - start].T

@@ -1,15 +1,12 @@
 """Reads the body of an admin route."""
 
-from typing import Any, TypeVar
+from typing import Any
 
-import msgspec
 from starlette.requests import Request
 
-from tailrace.api.body import fields
+from tailrace.api.body import Shape, fields
 from tailrace.api.reply import Json
 from tailrace.server.responses import read_json
-
-Shape = TypeVar("Shape", bound=msgspec.Struct)
 
 
 async def read(request: Request, shape: type[Shape], name: str = "") -> Shape:
