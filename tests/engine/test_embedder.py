@@ -4,16 +4,15 @@ import asyncio
 import base64
 import json
 import shutil
-import signal
 
 import numpy as np
-import psutil
 import pytest
 from sentence_transformers import SentenceTransformer
 
 import tailrace
 from tailrace.api.embeddings import embeddings
 from tailrace.checkpoints.locate import locate
+from tests.support.processes import ENCODER, descendants
 
 MINI = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["A tailrace carries water away.", "", " Млин мовчить. 水車 ", "The wheel turns. " * 200]
@@ -23,12 +22,6 @@ TEXTS = ["A tailrace carries water away.", "", " Млин мовчить. 水車
 async def embedder():
     async with tailrace.Embedder(MINI) as started:
         yield started
-
-
-def encoder_process():
-    children = psutil.Process().children()
-    (process,) = (each for each in children if "tailrace.worker.encoder" in each.cmdline())
-    return process
 
 
 async def test_vectors_agree_alone_and_in_a_batch(embedder):
@@ -85,7 +78,8 @@ async def test_a_call_survives_a_cancelled_neighbour_and_a_killed_process(embedd
     assert not long.done()
     long.cancel()
     assert await embedder.embed(TEXTS[:1]) == expected
-    encoder_process().send_signal(signal.SIGKILL)
+    (process,) = descendants(running=ENCODER)
+    process.kill()
     assert await embedder.embed(TEXTS[:1]) == expected
 
 

@@ -14,6 +14,7 @@ from tailrace.config.layers import load_config
 from tailrace.server.replicas.affinity import conversation_of
 from tailrace.server.replicas.placement import check_replicable, share_of
 from tests.support.models import HELLO
+from tests.support.processes import WORKER, descendants, is_gone
 from tests.support.server import ENDLESS, TAILRACE, serving
 from tests.support.tabby import ADMIN, API, AS_ADMIN, AS_API, AS_OTHER, OTHER, get, post
 from tests.support.waiting import until
@@ -22,14 +23,6 @@ pytest.importorskip("ray.serve")
 
 SHORT = {"max_tokens": 4, "ignore_eos": True}
 LONG = ENDLESS | {"n": 16}
-
-
-def alive(processes):
-    def lives(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
-    return [process for process in processes if lives(process)]
 
 
 @pytest.fixture(scope="module")
@@ -69,8 +62,8 @@ async def test_the_apis_and_the_keys_are_those_of_one_server(replicated):
 
 def test_a_local_cluster_listens_on_loopback_only(replicated):
     hosts = set()
-    for process in psutil.Process(replicated.process.pid).children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess, psutil.ZombieProcess):
+    for process in descendants(replicated.process.pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
             hosts |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
     assert hosts
     assert hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
@@ -100,8 +93,7 @@ async def test_a_request_is_cancelled_on_whichever_replica_has_it(replicated):
 
 
 async def test_full_replicas_refuse_and_can_still_be_asked(replicated):
-    family = psutil.Process(replicated.process.pid).children(recursive=True)
-    workers = [each for each in alive(family) if "tailrace.worker" in each.cmdline()]
+    workers = descendants(replicated.process.pid, WORKER)
     body = SHORT | {"prompt": f"My key is {API}."}
     for worker in workers:
         worker.suspend()
@@ -147,17 +139,17 @@ async def test_requests_succeed_after_a_replica_is_killed_and_it_is_replaced(rep
         return (await replicated.http.get("/health")).json().get("replicas") == 2
 
     await until(both_serve, 120)
-    assert alive(workers) == []
+    assert all(map(is_gone, workers))
 
 
 async def test_sigterm_ends_the_requests_and_every_process(replicated):
     stream = replicated.chunks(headers=AS_API, **LONG)
     await anext(stream)
-    everyone = psutil.Process(replicated.process.pid).children(recursive=True)
+    everyone = descendants(replicated.process.pid)
     replicated.process.terminate()
     assert "shutting down" in [chunk async for chunk in stream][-1]["error"]["message"]
     assert await asyncio.to_thread(replicated.process.wait, 60) == 0
-    await until(lambda: not alive(everyone))
+    await until(lambda: all(map(is_gone, everyone)))
 
 
 def test_a_conversation_keeps_its_name_and_others_have_their_own():

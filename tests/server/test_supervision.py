@@ -1,7 +1,6 @@
 """Real processes, really killed."""
 
 import asyncio
-import contextlib
 import os
 import shutil
 import signal
@@ -10,6 +9,7 @@ import psutil
 import pytest
 
 from tests.support.models import HELLO, REAL
+from tests.support.processes import descendants, is_gone
 from tests.support.server import ENDLESS, serving
 from tests.support.waiting import until
 
@@ -24,12 +24,6 @@ BODIES = [
         ]
     )
 ]
-
-
-def gone(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 async def started(server, count):
@@ -53,7 +47,7 @@ async def test_streams_go_on_with_the_same_text(server, fault):
     getattr(victim, fault)()
     assert "worker" in await until(unhealthy)
     assert await streams == expected
-    assert gone(victim)
+    assert is_gone(victim)
     assert not await unhealthy()
 
 
@@ -80,7 +74,7 @@ async def test_a_job_that_keeps_crashing_the_worker_fails_and_the_server_goes_on
             worker := server.worker()
         ):
             worker.kill()
-            await until(lambda: gone(worker))
+            await until(lambda: is_gone(worker))
         await asyncio.sleep(0.02)
     assert "crashed the worker twice" in victim.result().json()["detail"]
     assert await server.text(prompt="a", max_tokens=3, ignore_eos=True)
@@ -114,7 +108,7 @@ async def test_sigterm_drains_and_then_ends_the_rest():
         assert (await short)["usage"]["completion_tokens"] == 40
         assert "shutting down" in [chunk async for chunk in long][-1]["error"]["message"]
         assert await asyncio.to_thread(server.process.wait, 30) == 0
-        assert gone(worker)
+        assert is_gone(worker)
         assert [line["reason"] for line in server.log(event="request ended")] == ["length", "error"]
         assert not server.log(event="replacing the worker")
 
@@ -123,10 +117,10 @@ async def test_sigterm_drains_and_then_ends_the_rest():
 async def test_nothing_outlives_a_killed_parent(tiny, tmp_path, frozen):
     with serving(tiny, env=os.environ | {"TMPDIR": str(tmp_path)}) as server:
         await server.openai.chat.completions.create(model="", messages=HELLO, max_tokens=1)
-        children = psutil.Process(server.process.pid).children(recursive=True)
+        children = descendants(server.process.pid)
         assert len(children) == 2
         if frozen:
             server.worker().suspend()
         server.process.send_signal(signal.SIGKILL)
-        await until(lambda: all(map(gone, children)))
+        await until(lambda: all(map(is_gone, children)))
     assert not list(tmp_path.iterdir())

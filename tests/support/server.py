@@ -10,8 +10,8 @@ from pathlib import Path
 
 import httpx
 import openai
-import psutil
 
+from tests.support.processes import WORKER, descendants
 from tests.support.waiting import until
 
 TAILRACE = [sys.executable, "-m", "tailrace"]
@@ -27,9 +27,7 @@ class Server:
         self.openai = openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="any", max_retries=0)
 
     def worker(self):
-        children = psutil.Process(self.process.pid).children()
-        with contextlib.suppress(psutil.Error):
-            return next((c for c in children if "tailrace.worker" in c.cmdline()), None)
+        return next(iter(descendants(self.process.pid, WORKER)), None)
 
     def log_text(self):
         return self._log.read_text()

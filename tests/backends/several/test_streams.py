@@ -13,6 +13,7 @@ from tailrace.core.options import pages_for
 from tailrace.core.runs import Run
 from tailrace.models.model import Model
 from tailrace.models.source import Source
+from tests.support.processes import is_gone
 from tests.support.waiting import is_idle, until
 
 ON_TORCH = {"backend": "torch", "device": "cpu", "weights": "f32", "cache_tokens": 8192}
@@ -71,13 +72,6 @@ async def storm(engine, count=60):
 def processes(engine):
     worker = psutil.Process(engine.snapshot().worker_pid)
     return [worker, *worker.children()]
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize(

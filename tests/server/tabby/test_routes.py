@@ -2,10 +2,10 @@ import asyncio
 import json
 import shutil
 
-import psutil
 import tokenizers
 
 from tests.support.models import HELLO
+from tests.support.processes import descendants
 from tests.support.server import ENDLESS
 from tests.support.tabby import (
     ADMIN,
@@ -376,10 +376,7 @@ async def test_kobold_is_told_of_another_s_cancel(tabby):
 
 async def test_a_download_appears_whole_or_not_at_all(tabby, home):
     def leftovers():
-        children = psutil.Process(tabby.process.pid).children()
-        fetching = [
-            c for c in children if c.status() != "zombie" and "fetch" in " ".join(c.cmdline())
-        ]
+        fetching = descendants(tabby.process.pid, "tailrace.server.tabby.fetch")
         return [*(home / "loras").glob(".*"), *fetching]
 
     asked = {"repo_type": "lora", "folder_name": "mine", "token": "hf_hush", "exclude": ["*.md"]}

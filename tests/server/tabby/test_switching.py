@@ -3,6 +3,7 @@ import itertools
 
 import psutil
 
+from tests.support.processes import ENCODER, command_of, descendants
 from tests.support.server import ENDLESS, serving
 from tests.support.tabby import ADMIN, AS_ADMIN, AS_API, KEY_FILE, fill, get, load, post
 from tests.support.waiting import until
@@ -12,9 +13,8 @@ SHORT = {"prompt": "a", "max_tokens": 2}
 
 def family(server):
     """The server and the processes of its language model."""
-    parent = psutil.Process(server.process.pid)
-    children = parent.children(recursive=True)
-    return [parent, *(each for each in children if "tailrace.worker.encoder" not in each.cmdline())]
+    others = [each for each in descendants(server.process.pid) if ENCODER not in command_of(each)]
+    return [psutil.Process(server.process.pid), *others]
 
 
 async def test_twenty_switches_under_six_streams_lose_nothing_and_keep_no_memory(tabby):
