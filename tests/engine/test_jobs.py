@@ -179,9 +179,9 @@ async def test_a_job_that_raised_is_freed(engine):
     assert watched() is None
 
 
-async def test_cancel_in_every_state(tiny, caplog):
+async def test_cancel_in_every_state(caplog):
     caplog.set_level(logging.INFO, "tailrace")
-    async with tailrace.Engine(tiny, max_batch=1) as engine:
+    async with tailrace.Engine(REAL, max_batch=1) as engine:
         engine.chat(HELLO).cancel()
         parked = endless(engine)
         await until(lambda: engine.snapshot().parked)
@@ -230,7 +230,7 @@ async def test_preemption_is_invisible(tiny):
 
 
 async def test_a_cancelled_prefill_keeps_what_it_computed(engine):
-    prompt = list(range(1000, 4000))
+    prompt = list(range(1000, 9000))  # More than the short job's steps hold, at any speed.
     job = engine.generate(prompt)
     await until(lambda: engine.snapshot().active)
     await engine.generate("A short prompt does not wait.", max_tokens=12, ignore_eos=True)

@@ -92,6 +92,11 @@ async def test_a_request_is_cancelled_on_whichever_replica_has_it(replicated):
     await asking
 
 
+async def test_a_burst_that_fits_is_not_refused(replicated):
+    asks = (post(replicated, "/v1/completions", AS_API, prompt=f"{i}", **SHORT) for i in range(16))
+    assert len({reply["id"] for reply in await asyncio.gather(*asks)}) == 16
+
+
 async def test_full_replicas_refuse_and_can_still_be_asked(replicated):
     workers = descendants(replicated.process.pid, WORKER)
     body = SHORT | {"prompt": f"My key is {API}."}
@@ -103,7 +108,7 @@ async def test_full_replicas_refuse_and_can_still_be_asked(replicated):
             for _ in range(37)  # Each holds a batch of 16, and 2 more.
         ]
         assert (await next(asyncio.as_completed(asking))).status_code == 429
-        job, *_ = await replicated.requests(**AS_API)
+        job, *_ = await until(lambda: replicated.requests(**AS_API))
         cancelled = await replicated.http.delete(f"/v1/requests/{job['id']}", headers=AS_API)
         assert cancelled.status_code == 200
     finally:

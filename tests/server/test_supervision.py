@@ -14,13 +14,13 @@ from tests.support.server import ENDLESS, serving
 from tests.support.waiting import until
 
 BODIES = [
-    ENDLESS | {"max_tokens": 100, "seed": seed, "ignore_eos": False, "ban_eos_token": True} | more
+    ENDLESS | {"max_tokens": 200, "seed": seed, "ignore_eos": False, "ban_eos_token": True} | more
     for seed, more in enumerate(
         [
             {"prompt": "Привіт, це"},
             {"mirostat_mode": 2, "frequency_penalty": 0.3},
             {"banned_strings": ["the "], "stop": ["never said"]},
-            {"regex": "[a-z ]{900}"},
+            {"regex": "[a-z ]{1800}"},
         ]
     )
 ]
@@ -95,14 +95,19 @@ async def test_after_repeated_failures_jobs_get_an_error_and_the_server_exits(ti
 
 async def test_sigterm_drains_and_then_ends_the_rest():
     with serving(REAL, "--drain-timeout=3") as server:
-        short = asyncio.create_task(server.complete(**ENDLESS | {"max_tokens": 40}))
+
+        async def both_listed():
+            return len(await server.requests()) == 2
+
         long = server.chunks(**ENDLESS)
         await anext(long)
-        await started(server, 2)
-        worker = server.worker()
+        (worker := server.worker()).suspend()  # So that the short one cannot end too early.
+        short = asyncio.create_task(server.complete(**ENDLESS | {"max_tokens": 40}))
+        await until(both_listed)
         worker.terminate()  # As systemd does, to every process of a service.
         server.process.terminate()
         await until(lambda: server.log(event="shutting down"))
+        worker.resume()
         assert (await server.http.post("/v1/completions", json=ENDLESS)).status_code == 503
         assert (await server.http.get("/health")).status_code == 503
         assert (await short)["usage"]["completion_tokens"] == 40

@@ -106,6 +106,10 @@ def recipe_for(server: Config, name: str, model: str, request: Config | None) ->
     return Recipe(name, model, options, settings, folder)
 
 
+def batch_size(settings: Config) -> int:
+    return int(settings["max_batch_size"] or settings["max_batch"])
+
+
 def server_notes(server: Config) -> list[str]:
     """What to say at start-up, apart from what each model's recipe says."""
     notes = server.notes + unused_notes(server, KEYS.keys() - PER_MODEL)

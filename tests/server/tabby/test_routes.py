@@ -229,7 +229,8 @@ async def test_a_request_as_sillytavern_sends_it(tabby):
         own = [choice for choice in chunks if choice["index"] == index]
         assert sum(len(choice["logprobs"]["top_logprobs"]) for choice in own) == 12
         assert (own[-1]["finish_reason"], own[-1]["eos_reason"]) == ("length", "max_new_tokens")
-    usage = (await post(tabby, "/v1/completions", headers, **body))["usage"]
+    longer = {"max_tokens": 200, "max_new_tokens": 200}  # Times are rounded to a millisecond.
+    usage = (await post(tabby, "/v1/completions", headers, **body | longer))["usage"]
     assert usage["total_time"] >= usage["completion_time"] > 0
     counted = await post(tabby, "/v1/token/encode", headers, text=body["prompt"])
     assert counted["length"] == usage["prompt_tokens"] == len(counted["tokens"])
@@ -328,9 +329,9 @@ async def test_kobold_streams_what_it_generates(tabby):
     body = {"prompt": "a", "max_length": 9, "sampler_seed": 1, "rep_pen": 1.1, "rep_pen_range": 0}
     body |= {"use_default_badwordsids": True, "temperature": 1, "dynatemp_range": 0.25}
     (result,) = (await post(tabby, "/api/v1/generate", AS_API, **body))["results"]
-    settings = tabby.log(event="settings")[-1]["settings"]
-    assert all(
-        s in settings for s in ("'penalty_range': -1", "'min_temp': 0.75", "'ban_eos_token': True")
+    meant = "'penalty_range': -1", "'min_temp': 0.75", "'ban_eos_token': True"
+    await until(
+        lambda: any(all(m in x["settings"] for m in meant) for x in tabby.log(event="settings"))
     )
     stream = await tabby.http.post("/api/extra/generate/stream", json=body, headers=AS_API)
     events = [event.split("\n") for event in stream.text.strip().split("\n\n")]
@@ -347,9 +348,9 @@ async def test_kobold_s_abort_is_for_the_one_who_asked(tabby):
     async def begun():
         return any(result["text"] for result in await so_far())
 
+    worker = tabby.worker()
     running = asyncio.create_task(post(tabby, "/api/v1/generate", AS_API, **ENDLESS, genkey="k"))
     await until(begun)
-    worker = tabby.worker()
     worker.suspend()  # So that it cannot end by itself meanwhile.
     try:
         await post(tabby, "/api/extra/abort", AS_OTHER, genkey="k")

@@ -3,7 +3,7 @@ import itertools
 
 import psutil
 
-from tests.support.processes import ENCODER, command_of, descendants
+from tests.support.processes import ENCODER, command_of, descendants, is_gone
 from tests.support.server import ENDLESS, serving
 from tests.support.tabby import ADMIN, AS_ADMIN, AS_API, KEY_FILE, fill, get, load, post
 from tests.support.waiting import until
@@ -72,7 +72,7 @@ async def test_waits_for_a_switch_are_bounded(tiny, tmp_path):
     fill(tmp_path, {"models/one": tiny, "models/two": tiny})
     flags = "--model-name=one", "--switch-timeout=2", f"--admin-key={ADMIN}"
     with serving(None, *flags, cwd=tmp_path) as server:
-        stream = server.chunks(headers=AS_ADMIN, **ENDLESS)
+        stream = server.chunks(headers=AS_ADMIN, **ENDLESS, n=16)
         await anext(stream)
         server.worker().suspend()  # So that the stream cannot end by itself.
         loading = asyncio.create_task(load(server, "two"))
@@ -126,8 +126,12 @@ async def test_inline_loading_and_unloading_when_idle(tiny, tmp_path):
         async def answerer(name, headers):
             return (await post(server, "/v1/completions", headers, model=name, **SHORT))["model"]
 
-        await until(lambda: len(family(server)) == 1)
-        assert (await get(server, "/health"))["status"] == "healthy"
+        async def healthy_and_unloaded():
+            unloaded = len(family(server)) == 1
+            assert (await get(server, "/health"))["status"] == "healthy"
+            return unloaded
+
+        await until(healthy_and_unloaded)
         assert (await get(server, "/v1/model"))["id"] == "one"
         await post(server, "/v1/completions", AS_API, 401, model="two", **SHORT)
         assert len(family(server)) == 1
@@ -147,8 +151,9 @@ async def test_inline_loading_and_unloading_when_idle(tiny, tmp_path):
         both = await asyncio.gather(answerer("two", AS_ADMIN), answerer("one", AS_ADMIN))
         assert both == ["two", "one"]
 
+        before = server.worker()
         loading = asyncio.create_task(load(server, "two", max_seq_len=256))
-        await until(lambda: loading.done() or len(server.log(event="the model was replaced")) > 1)
+        await until(lambda: is_gone(before))
         server.process.terminate()
         await loading
         assert await asyncio.to_thread(server.process.wait, 30) == 0

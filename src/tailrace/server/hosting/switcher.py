@@ -16,7 +16,7 @@ from tailrace.api.rules import Rules
 from tailrace.config.folders import model_folder
 from tailrace.config.keys import Lora
 from tailrace.config.layers import Config
-from tailrace.config.recipe import configured
+from tailrace.config.recipe import batch_size, configured
 from tailrace.core.errors import EngineUnavailable, InvalidRequest, StartupError, TailraceError
 from tailrace.engine.engine import Engine, journal_of
 from tailrace.engine.log import log
@@ -46,12 +46,13 @@ class Switcher(Host):
         self.model: Model | None = None  # With no engine, it was idle and a request will wake it.
         self.embedding = EmbeddingModel(config)
         self.preset = starting_preset(config)
-        self.turns = Turns(config["max_batch"] + config["max_queue"], config["queue_timeout"])
+        self.turns = Turns(batch_size(config) + config["max_queue"], config["queue_timeout"])
         self._first = (
             configured(config, "model_name", "model_dir") if config["model_name"] else None
         )
         self._started = False
         self._activity: str | None = None
+        self._retiring = False  # An engine that is closed on purpose is no fault.
         self._unwakeable = False
         self._borrowers = 0
         self._used = asyncio.Event()
@@ -93,7 +94,9 @@ class Switcher(Host):
             return super().problem or STOPPING
         if self._unwakeable:
             return "the model could not be loaded again; the log says why"
-        return (self._activity or super().problem) if self._started else _LOADING
+        if not self._started:
+            return _LOADING
+        return self._activity or (None if self._retiring else super().problem)
 
     @property
     def may_wait(self) -> bool:
@@ -270,8 +273,9 @@ class Switcher(Host):
         if self.engine is None:
             return
         await self._drain(seconds)
+        self._retiring = True
         await self.engine.close(reason=reason)
-        self.engine = None
+        self.engine, self._retiring = None, False
         log(logging.INFO, reason)
         await asyncio.sleep(_POLL_SECONDS)  # Streams that it ended let go of it.
         _return_memory()

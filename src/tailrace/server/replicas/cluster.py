@@ -17,6 +17,7 @@ from typing import Any
 
 from tailrace.config.keys import SECRETS
 from tailrace.config.layers import Config
+from tailrace.config.recipe import batch_size
 from tailrace.core.errors import EngineUnavailable, StartupError
 from tailrace.engine.threads import in_daemon_thread
 from tailrace.server.hosting.turns import STOPPING
@@ -111,7 +112,8 @@ class Cluster:
             request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
             # A replica bounds its own work. Ray's bound would also shut out health and cancels.
             max_ongoing_requests=1 << 20,
-            max_queued_requests=max(1, config["max_queue"]),
+            # This counts requests that are being routed, so a burst reaches it while there is room.
+            max_queued_requests=config["replicas"] * (batch_size(config) + config["max_queue"]),
             health_check_period_s=2,
             health_check_timeout_s=10,
             graceful_shutdown_wait_loop_s=0.1,

@@ -13,6 +13,7 @@ from starlette.types import Message
 
 from tailrace.api.errors import Refusal
 from tailrace.config.layers import Config
+from tailrace.config.recipe import batch_size
 from tailrace.core.errors import StartupError
 from tailrace.engine.engine import journal_of
 from tailrace.engine.log import log
@@ -78,7 +79,7 @@ class Replica:
             log(logging.ERROR, "a replica could not start", error=str(error))
             raise
         config, endpoints = launch.config, _Unchanging(_Vouched())
-        batch = config["max_batch_size"] or config["max_batch"]
+        batch = batch_size(config)
         self._enough_jobs = min(batch * _BATCHES_BEFORE_SPILLING, batch + config["max_queue"])
         add_apis(endpoints, host)
         self._app = bare_app(endpoints)
