@@ -24,12 +24,13 @@ static constexpr size_t strip_scratch_bytes(int columns) { return 48 * size_t(co
 
 struct Kernels {
   // out[token][32] += a strip of `matrix` times the tokens. `input` is tiles of ActivationBlock for
-  // blocks, and rows of floats otherwise.
+  // blocks, rows of TrellisInput for mul1, and rows of floats otherwise.
   void (*multiply_strip)(const Matrix& matrix, int strip, const void* input, int tokens, float* out,
                          uint8_t* scratch);
   // Writes every kTileTokens-th block of `out`, for weights of this format.
   void (*quantise_activations)(const float* row, int columns, const Format& format,
                                ActivationBlock* out);
+  void (*quantise_for_mul1)(const float* row, int columns, TrellisInput* out);
   // Quantises [32 columns][16 rows] in place to signed codes, and writes 16 f16 scales.
   void (*quantise_weights)(float* block, int bits, uint16_t* scales);
 

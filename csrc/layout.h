@@ -149,6 +149,18 @@ struct alignas(16) ActivationBlock {
   };
 };
 
+// Input to the codebook mul1, whose weights are whole numbers. A row of it is a run of these.
+struct TrellisInput {
+  int32_t repeated[kHadamardSpan];  // Each code, as the set's `add_byte_products` takes it.
+  float codes[kHadamardSpan];
+  float scale, offset;  // product = scale * sum(code * sum of the hash's bytes) + offset
+  float padding[kLanes - 2];
+};
+
+static constexpr bool is_mul1(const Format& format) {
+  return format.layout == Layout::trellis && format.codebook == Codebook::mul1;
+}
+
 // ---- The cache ----
 //
 // A page holds 32 tokens: [layer][KV head][keys, values]. Keys are [dimension][token] and values

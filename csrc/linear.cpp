@@ -14,13 +14,15 @@ constexpr size_t kTaskBytes = 16 << 10;  // Weights worth the cost of claiming a
 bool takes_codes(const Matrix& band) { return band.format.layout == Layout::blocks; }
 
 size_t token_bytes(const Matrix& band) {
+  if (is_mul1(band.format)) return band.columns / kHadamardSpan * sizeof(TrellisInput);
   return takes_codes(band) ? band.columns / block_columns(band.format) * sizeof(ActivationBlock)
                            : band.columns * sizeof(float);
 }
 
 bool takes_same_input(const Segment& one, const Segment& other) {
   const auto plain = [](const Segment& s) {
-    return s.bands.size() == 1 && s.order.empty() && s.input_factors.empty();
+    return s.bands.size() == 1 && s.order.empty() && s.input_factors.empty() &&
+           !is_mul1(s.bands[0].format);
   };
   const auto form = [](const Matrix& band) {
     const Format& f = band.format;
@@ -150,6 +152,9 @@ void Linear::prepare(const Batch& batch) const {
           const int slot = token % kTileTokens;
           auto* tile = reinterpret_cast<ActivationBlock*>(batch.form(part, index, token - slot));
           kernels.quantise_activations(row, band.columns, band.format, tile + slot);
+        } else if (is_mul1(band.format)) {
+          auto* chunks = reinterpret_cast<TrellisInput*>(batch.form(part, index, token));
+          kernels.quantise_for_mul1(row, band.columns, chunks);
         } else {
           std::memcpy(batch.form(part, index, token), row, token_bytes(band));
         }

@@ -99,14 +99,22 @@ using Hashes = Words;
 INLINE Hashes multiply_high(Hashes words, uint16_t factor) {
   return Hashes(_mm256_mulhi_epu16(__m256i(words), _mm256_set1_epi16(int16_t(factor))));
 }
-INLINE Hashes add_bytes(Hashes words) {
-  return Hashes(_mm256_maddubs_epi16(__m256i(words), _mm256_set1_epi8(1)));
-}
 
 using Codes = uint32_t __attribute__((vector_size(32)));
 
 INLINE Codes look_up(const uint8_t* table, Codes codes) {
   return Codes(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16(table)), __m256i(codes)));
+}
+INLINE Codes join_words(const uint16_t* high, const uint16_t* low) {
+  return Codes(_mm256_cvtepu16_epi32(load_16(high))) << 16 |
+         Codes(_mm256_cvtepu16_epi32(load_16(low)));
+}
+INLINE Codes shift_right(Codes codes, int bits) {
+  return Codes(_mm256_srlv_epi32(__m256i(codes), _mm256_set1_epi32(bits)));
+}
+INLINE Codes add_byte_products(Codes sums, Codes bytes, int32_t repeated) {
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(bytes), _mm256_set1_epi8(1));
+  return sums + Codes(_mm256_madd_epi16(pairs, _mm256_set1_epi32(repeated)));
 }
 
 }  // namespace

@@ -74,15 +74,20 @@ using Hashes = uint16_t __attribute__((vector_size(64)));
 INLINE Hashes multiply_high(Hashes words, uint16_t factor) {
   return Hashes(_mm512_mulhi_epu16(__m512i(words), _mm512_set1_epi16(int16_t(factor))));
 }
-INLINE Hashes add_bytes(Hashes words) {
-  return Hashes(_mm512_maddubs_epi16(__m512i(words), _mm512_set1_epi8(1)));
-}
 
 using Codes = uint32_t __attribute__((vector_size(64)));
 
 INLINE Codes look_up(const uint8_t* table, Codes codes) {
   const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
   return Codes(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), __m512i(codes)));
+}
+INLINE Codes join_words(const uint16_t* high, const uint16_t* low) {
+  const Codes in_turn = Codes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 16;
+  const __m512i both = _mm512_inserti64x4(_mm512_castsi256_si512(load_32(high)), load_32(low), 1);
+  return Codes(_mm512_permutexvar_epi16(__m512i(in_turn), both));
+}
+INLINE Codes shift_right(Codes codes, int bits) {
+  return Codes(_mm512_srlv_epi32(__m512i(codes), _mm512_set1_epi32(bits)));
 }
 
 }  // namespace

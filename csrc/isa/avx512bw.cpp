@@ -5,6 +5,11 @@
 namespace tailrace {
 namespace {
 
+INLINE Codes add_byte_products(Codes sums, Codes bytes, int32_t repeated) {
+  const __m512i pairs = _mm512_maddubs_epi16(__m512i(bytes), _mm512_set1_epi8(1));
+  return sums + Codes(_mm512_madd_epi16(pairs, _mm512_set1_epi32(repeated)));
+}
+
 template <class Store, int Bits, int Tokens, int Panels>
 INLINE void multiply_panels(const Tile& tile, int first_panel, Prefetcher& ahead) {
   constexpr int kRunSteps = lesser(Store::kSteps, run_steps(Bits));

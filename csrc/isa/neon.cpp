@@ -85,21 +85,26 @@ INLINE Codes look_up(const uint8_t* table, Codes codes) {
   return Codes(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));
 }
 
-template <class Half>
-INLINE Words each_half(Words words, Half half) {
-  auto both = __builtin_bit_cast(uint16x8x2_t, words);
-  return __builtin_bit_cast(Words, uint16x8x2_t{{half(both.val[0]), half(both.val[1])}});
+INLINE Codes join_words(const uint16_t* high, const uint16_t* low) {
+  return Codes(vaddw_u16(vshll_n_u16(vld1_u16(high), 16), vld1_u16(low)));
 }
+INLINE Codes shift_right(Codes codes, int bits) { return codes >> bits; }
+
+INLINE int32_t repeat_code(int8_t code) { return code; }
+INLINE Codes add_byte_products(Codes sums, Codes bytes, int32_t repeated) {
+  const uint32x4_t totals = vdotq_u32(vdupq_n_u32(0), uint8x16_t(bytes), vdupq_n_u8(1));
+  return Codes(vmlaq_n_u32(uint32x4_t(sums), totals, uint32_t(repeated)));
+}
+
 using Hashes = Words;
 
 INLINE Words multiply_high(Words words, uint16_t factor) {
-  return each_half(words, [&](uint16x8_t half) {
-    return vuzp2q_u16(vreinterpretq_u16_u32(vmull_n_u16(vget_low_u16(half), factor)),
+  auto both = __builtin_bit_cast(uint16x8x2_t, words);
+  for (uint16x8_t& half : both.val) {
+    half = vuzp2q_u16(vreinterpretq_u16_u32(vmull_n_u16(vget_low_u16(half), factor)),
                       vreinterpretq_u16_u32(vmull_high_n_u16(half, factor)));
-  });
-}
-INLINE Words add_bytes(Words words) {
-  return each_half(words, [](uint16x8_t half) { return vpaddlq_u8(vreinterpretq_u8_u16(half)); });
+  }
+  return __builtin_bit_cast(Words, both);
 }
 
 }  // namespace

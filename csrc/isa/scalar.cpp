@@ -82,13 +82,26 @@ Codes look_up(const uint8_t* table, Codes codes) {
   return codes;
 }
 
+Codes join_words(const uint16_t* high, const uint16_t* low) {
+  Codes joined{};
+  for (size_t i = 0; i < sizeof joined / 4; ++i) joined[i] = uint32_t(high[i]) << 16 | low[i];
+  return joined;
+}
+Codes shift_right(Codes codes, int bits) { return codes >> bits; }
+
+// Adds each of a lane's four bytes times a code, in whatever form this set takes that fastest.
+int32_t repeat_code(int8_t code) { return code; }
+Codes add_byte_products(Codes sums, Codes bytes, int32_t repeated) {
+  const Codes pairs = (bytes & 0xff00ff) + (bytes >> 8 & 0xff00ff);
+  return sums + ((pairs & 0xffff) + (pairs >> 16)) * uint32_t(repeated);
+}
+
 using Hashes = Words;
 
 Words multiply_high(Words words, uint16_t factor) {
   for (int i = 0; i < kLanes; ++i) words[i] = uint16_t(uint32_t(words[i]) * factor >> 16);
   return words;
 }
-Words add_bytes(Words words) { return (words & 255) + (words >> 8); }
 
 }  // namespace
 }  // namespace tailrace

@@ -4,6 +4,8 @@
 namespace tailrace {
 namespace {
 
+INLINE int32_t repeat_code(int8_t code) { return int32_t(uint16_t(code) * 0x10001u); }
+
 template <int Bits>
 INLINE void write_offsets(ActivationBlock& block, int zero) {
   const auto half_run = [&](int start) {

@@ -64,9 +64,9 @@ auto block_multiplier(const Format& format) {
 }
 
 auto trellis_multiplier(Codebook codebook) {
-  if (codebook == Codebook::mul1) return multiply_trellis<Codebook::mul1>;
-  return codebook == Codebook::mcg ? multiply_trellis<Codebook::mcg>
-                                   : multiply_trellis<Codebook::three_inst>;
+  if (codebook == Codebook::mul1) return multiply_mul1;
+  return codebook == Codebook::mcg ? multiply_halves<Codebook::mcg>
+                                   : multiply_halves<Codebook::three_inst>;
 }
 
 void multiply_strip(const Matrix& matrix, int index, const void* input, int tokens, float* out,
@@ -85,8 +85,8 @@ void multiply_strip(const Matrix& matrix, int index, const void* input, int toke
       return block_multiplier(matrix.format)(
           matrix, strip, static_cast<const ActivationBlock*>(input), tokens, out, scratch);
     case Layout::trellis:
-      return trellis_multiplier(matrix.format.codebook)(matrix, strip, floats, tokens, out,
-                                                        scratch);
+      trellis_multiplier(matrix.format.codebook)(matrix, strip, input, tokens, out, scratch);
+      return put_rows_in_order(out, tokens);
   }
 }
 

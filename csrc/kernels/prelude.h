@@ -2,8 +2,8 @@
 //
 //   Vec             16 floats, with the operations that isa/scalar.cpp defines plainly
 //   kVecRegisters   how many Vec sums fit in registers beside their operands
-//   Codes           a register of bytes, and `look_up`
-//   Hashes          16 or 32 words, with `multiply_high` and `add_bytes`
+//   Codes           a register of 32-bit lanes, with the operations that follow it in scalar.cpp
+//   Hashes          16 or 32 words, with `multiply_high`
 //   integer_tile    a strip of quantised weights times up to six tokens, over kernels/stores.h
 //
 // and ends with kernels/table.h. Those files call no template or inline function of the standard
