@@ -22,12 +22,9 @@ static constexpr int lesser(int a, int b) { return a < b ? a : b; }
 //
 // A float panel is [column][16 rows]. Codes come in blocks of 32 columns of a panel. A block has
 // eight steps, each [16 rows][4 columns] of unsigned codes, which share 64-byte planes: first those
-// of every code's low bits, then those of its high bits. Blocks are arranged in one of two ways:
-//
-// paired   4, 6 or 8 bits and only a scale for each block. A panel is a run of pairs of blocks,
-//          each led by a line of their f16 scales. Tiles read these directly.
-// grouped  Anything else. A strip is a run of groups. A group has its factors, each for 32 rows
-//          (see GroupOffsets), and then its blocks, those of the two panels in turn.
+// of every code's low bits, then those of its high bits. A strip of codes is a run of groups, so it
+// is read as one stream. A group has its factors, each for 32 rows (see GroupOffsets), and then its
+// blocks, those of the two panels in turn.
 //
 // A trellis strip has, for every 16 columns, [word][16 streams] of 16 bits. A stream is an eighth
 // of the ring of one of two EXL3 tiles, highest bit first. It holds the states of two rows.
@@ -80,19 +77,10 @@ static constexpr Field high_field(int bits, int step) {
   return {(low + step * high / 8) * kLineBytes, step * high % 8, high};
 }
 
-static constexpr bool is_paired(const Format& format) {
+// Whether tiles read it as it lies: 4, 6 or 8 bits, and only a scale for each block.
+static constexpr bool is_direct(const Format& format) {
   return format.layout == Layout::blocks && format.bits >= 4 && format.bits % 2 == 0 &&
          format.group == kBlock && !format.subgroup && !format.minimums && !format.lookup;
-}
-static constexpr size_t block_pair_bytes(int bits) { return kLineBytes * (1 + 2 * bits); }
-static constexpr size_t scales_offset(int bits, unsigned block) {
-  return block / 2 * block_pair_bytes(bits) + block % 2 * (kLineBytes / 2);
-}
-static constexpr size_t codes_offset(int bits, unsigned block) {
-  return block / 2 * block_pair_bytes(bits) + kLineBytes * (1 + block % 2 * bits);
-}
-static constexpr size_t paired_panel_bytes(int bits, int columns) {
-  return ceil_div(columns, 2 * kBlock) * block_pair_bytes(bits);
 }
 
 // A group starts with its f16 scales. Sub-factors are [subgroup][32 rows] of bytes; as nibbles, a
@@ -110,7 +98,6 @@ static constexpr GroupOffsets group_offsets(const Format& format) {
 }
 
 static constexpr size_t strip_bytes(const Format& format, int columns) {
-  if (is_paired(format)) return 2 * paired_panel_bytes(format.bits, columns);
   if (format.layout == Layout::blocks) {
     return size_t(columns / format.group) * group_offsets(format).end;
   }

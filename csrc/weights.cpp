@@ -46,12 +46,6 @@ struct BlockPlace {
   BlockPlace(const Format& format, int columns, int row, int column) {
     const size_t strip = row / kStripRows * strip_bytes(format, columns);
     const int panel = row / kPanelRows % 2, bits = format.bits;
-    if (is_paired(format)) {
-      const size_t start = strip + panel * paired_panel_bytes(bits, columns);
-      codes = start + codes_offset(bits, column / kBlock);
-      scale = start + scales_offset(bits, column / kBlock) + 2 * (row % kPanelRows);
-      return;
-    }
     const GroupOffsets at = group_offsets(format);
     const size_t start = strip + size_t(column / format.group) * at.end;
     const int within = column % format.group, lane = row % kStripRows;
@@ -135,7 +129,7 @@ void check_shape(const Format& format, size_t rows, size_t columns) {
             "a group is whole subgroups");
     require((!format.nibbles || (subgroup && format.minimums)) &&
                 (!format.lookup || (bits == 4 && !format.minimums)) &&
-                (!format.rotated || is_paired(format)),
+                (!format.rotated || is_direct(format)),
             "no format has that mix of features");
   }
 }

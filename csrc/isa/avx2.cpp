@@ -157,14 +157,14 @@ INLINE __m256i widen(__m256i sums) { return _mm256_madd_epi16(sums, _mm256_set1_
 template <class Store, int Bits, int Tokens>
 [[gnu::noinline]] void integer_tile(const Tile& tile, Prefetcher ahead) {
   constexpr int kRuns = ceil_div(Store::kSteps, run_steps(Bits));
-  const int blocks = tile.blocks;
-  for (int panel = 0; panel < 2; ++panel) {
-    const uint8_t* weights = tile.weights + panel * tile.panel_bytes;
-    const ActivationBlock* input = tile.input;
-    float* out = tile.out + panel * kPanelRows;
-    for (int block = 0; block < blocks; ++block, input += kTileTokens) {
+  const uint8_t* const strip = tile.weights;
+  const ActivationBlock* input = tile.input;
+  float* const out = tile.out;
+  for (int block = 0, blocks = tile.blocks; block < blocks; ++block, input += kTileTokens) {
+#pragma GCC unroll 1
+    for (int panel = 0; panel < 2; ++panel) {
       ahead.advance();
-      const uint8_t* codes = Store::codes(weights, block);
+      const uint8_t* codes = Store::codes(strip, block, panel);
       __m256i sums[Tokens][2];
       volatile __m256i first_run[Tokens][2];  // In memory: the registers are taken.
       sum_run<Store, Bits>(codes, input, 0, sums);
@@ -176,14 +176,14 @@ template <class Store, int Bits, int Tokens>
         }
         sum_run<Store, Bits>(codes, input, 1, sums);
       }
-      const Vec scales = Store::scales(weights, block);
+      const Vec scales = Store::scales(strip, block, panel);
       UNROLL for (int token = 0; token < Tokens; ++token) {
         const auto total = [&](int half) INLINE_LAMBDA {
           __m256i sum = widen(sums[token][half]);
           if constexpr (kRuns == 2) sum = _mm256_add_epi32(sum, first_run[token][half]);
           return _mm256_cvtepi32_ps(sum);
         };
-        float* cell = out + token * kStripRows;
+        float* cell = out + token * kStripRows + panel * kPanelRows;
         store(cell, fma({total(0), total(1)}, mul(scales, splat(input[token].scale)), load(cell)));
       }
     }

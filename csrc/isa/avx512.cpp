@@ -21,39 +21,36 @@ INLINE void write_offsets(ActivationBlock& block, int zero) {
   block.offset = _mm_cvtsi128_si32(_mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0xb1)));
 }
 
-template <class Store, int Tokens, int Panels>
-INLINE void multiply_panels(const Tile& tile, int first_panel, Prefetcher& ahead) {
-  const auto panel = [&](int p) { return tile.weights + (first_panel + p) * tile.panel_bytes; };
-  const auto cell = [&](int token, int p) {
-    return tile.out + token * kStripRows + (first_panel + p) * kPanelRows;
-  };
-  Vec totals[Tokens][Panels];
+template <class Store, int Bits, int Tokens>
+[[gnu::noinline]] void integer_tile(const Tile& tile, Prefetcher ahead) {
+  const auto cell = [&](int token, int p) { return tile.out + token * kStripRows + p * kPanelRows; };
+  Vec totals[Tokens][2];
   UNROLL for (int token = 0; token < Tokens; ++token) {
-    UNROLL for (int p = 0; p < Panels; ++p) totals[token][p] = load(cell(token, p));
+    UNROLL for (int p = 0; p < 2; ++p) totals[token][p] = load(cell(token, p));
   }
   const ActivationBlock* input = tile.input;
   for (int block = 0; block < tile.blocks; ++block, input += kTileTokens) {
-    __m512i sums[Tokens][Panels];
-    UNROLL for (int p = 0; p < Panels; ++p) {
+    __m512i sums[Tokens][2];
+    UNROLL for (int p = 0; p < 2; ++p) {
       ahead.advance();
       UNROLL for (int token = 0; token < Tokens; ++token) {
         sums[token][p] = _mm512_set1_epi32(input[token].offset);
       }
     }
     UNROLL for (int step = 0; step < Store::kSteps; ++step) {
-      __m512i weights[Panels];
-      UNROLL for (int p = 0; p < Panels; ++p) {
-        weights[p] = __m512i(load_step<Store::kBits>(Store::codes(panel(p), block), step));
+      __m512i weights[2];
+      UNROLL for (int p = 0; p < 2; ++p) {
+        weights[p] = __m512i(load_step<Store::kBits>(Store::codes(tile.weights, block, p), step));
       }
       UNROLL for (int token = 0; token < Tokens; ++token) {
         const __m512i four = _mm512_set1_epi32(load_word(input[token].codes + 4 * step));
-        UNROLL for (int p = 0; p < Panels; ++p) {
+        UNROLL for (int p = 0; p < 2; ++p) {
           sums[token][p] = _mm512_dpbusd_epi32(sums[token][p], weights[p], four);
         }
       }
     }
-    UNROLL for (int p = 0; p < Panels; ++p) {
-      const Vec scales = Store::scales(panel(p), block);
+    UNROLL for (int p = 0; p < 2; ++p) {
+      const Vec scales = Store::scales(tile.weights, block, p);
       UNROLL for (int token = 0; token < Tokens; ++token) {
         totals[token][p] = fma(_mm512_cvtepi32_ps(sums[token][p]),
                                mul(scales, splat(input[token].scale)), totals[token][p]);
@@ -61,14 +58,7 @@ INLINE void multiply_panels(const Tile& tile, int first_panel, Prefetcher& ahead
     }
   }
   UNROLL for (int token = 0; token < Tokens; ++token) {
-    UNROLL for (int p = 0; p < Panels; ++p) store(cell(token, p), totals[token][p]);
-  }
-}
-
-template <class Store, int Bits, int Tokens>
-[[gnu::noinline]] void integer_tile(const Tile& tile, Prefetcher ahead) {
-  for (int panel = 0; panel < 2; panel += panels_at_once(Tokens)) {
-    multiply_panels<Store, Tokens, panels_at_once(Tokens)>(tile, panel, ahead);
+    UNROLL for (int p = 0; p < 2; ++p) store(cell(token, p), totals[token][p]);
   }
 }
 

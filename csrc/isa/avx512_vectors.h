@@ -66,9 +66,6 @@ INLINE Vec swap(Vec v) {
   }
 }
 
-// With few tokens memory is the limit, so a tile reads its strip in order, behind the prefetcher.
-constexpr int panels_at_once(int tokens) { return tokens <= 3 ? 1 : 2; }
-
 using Hashes = uint16_t __attribute__((vector_size(64)));
 
 INLINE Hashes multiply_high(Hashes words, uint16_t factor) {

@@ -10,28 +10,27 @@ INLINE Codes add_byte_products(Codes sums, Codes bytes, int32_t repeated) {
   return sums + Codes(_mm512_madd_epi16(pairs, _mm512_set1_epi32(repeated)));
 }
 
-template <class Store, int Bits, int Tokens, int Panels>
-INLINE void multiply_panels(const Tile& tile, int first_panel, Prefetcher& ahead) {
+template <class Store, int Bits, int Tokens>
+[[gnu::noinline]] void integer_tile(const Tile& tile, Prefetcher ahead) {
   constexpr int kRunSteps = lesser(Store::kSteps, run_steps(Bits));
-  const uint8_t* const panels[2] = {tile.weights + first_panel * tile.panel_bytes,
-                                    tile.weights + tile.panel_bytes};
-  float* const out = tile.out + first_panel * kPanelRows;
+  const uint8_t* const strip = tile.weights;
+  float* const out = tile.out;
   const ActivationBlock* input = tile.input;
   for (int block = 0, blocks = tile.blocks; block < blocks; ++block, input += kTileTokens) {
-    UNROLL for (int p = 0; p < Panels; ++p) ahead.advance();
-    __m512i wide[Tokens][Panels];
+    UNROLL for (int p = 0; p < 2; ++p) ahead.advance();
+    __m512i wide[Tokens][2];
     UNROLL for (int run = 0; run < Store::kSteps / kRunSteps; ++run) {
-      __m512i sums[Tokens][Panels];
+      __m512i sums[Tokens][2];
       UNROLL for (int i = 0; i < kRunSteps; ++i) {
         const int step = run * kRunSteps + i;
-        __m512i weights[Panels];
-        UNROLL for (int p = 0; p < Panels; ++p) {
-          weights[p] = __m512i(load_step<Store::kBits>(Store::codes(panels[p], block), step));
+        __m512i weights[2];
+        UNROLL for (int p = 0; p < 2; ++p) {
+          weights[p] = __m512i(load_step<Store::kBits>(Store::codes(strip, block, p), step));
         }
         UNROLL for (int token = 0; token < Tokens; ++token) {
           const __m512i four = _mm512_set1_epi32(load_word(input[token].codes + 4 * step));
           const __m512i offset = _mm512_set1_epi32(load_word(input[token].run_offsets[run]));
-          UNROLL for (int p = 0; p < Panels; ++p) {
+          UNROLL for (int p = 0; p < 2; ++p) {
             __m512i& sum = sums[token][p];
             sum = _mm512_add_epi16(i ? sum : offset, _mm512_maddubs_epi16(weights[p], four));
             asm volatile(""
@@ -40,27 +39,20 @@ INLINE void multiply_panels(const Tile& tile, int first_panel, Prefetcher& ahead
         }
       }
       UNROLL for (int token = 0; token < Tokens; ++token) {
-        UNROLL for (int p = 0; p < Panels; ++p) {
+        UNROLL for (int p = 0; p < 2; ++p) {
           const __m512i sum = _mm512_madd_epi16(sums[token][p], _mm512_set1_epi16(1));
           wide[token][p] = run ? _mm512_add_epi32(wide[token][p], sum) : sum;
         }
       }
     }
-    UNROLL for (int p = 0; p < Panels; ++p) {
-      const Vec scales = Store::scales(panels[p], block);
+    UNROLL for (int p = 0; p < 2; ++p) {
+      const Vec scales = Store::scales(strip, block, p);
       UNROLL for (int token = 0; token < Tokens; ++token) {
         float* cell = out + token * kStripRows + p * kPanelRows;
         store(cell, fma(_mm512_cvtepi32_ps(wide[token][p]), mul(scales, splat(input[token].scale)),
                         load(cell)));
       }
     }
-  }
-}
-
-template <class Store, int Bits, int Tokens>
-[[gnu::noinline]] void integer_tile(const Tile& tile, Prefetcher ahead) {
-  for (int panel = 0; panel < 2; panel += panels_at_once(Tokens)) {
-    multiply_panels<Store, Bits, Tokens, panels_at_once(Tokens)>(tile, panel, ahead);
   }
 }
 

@@ -157,14 +157,13 @@ INLINE void multiply_block(const uint8_t* codes, const float32x4_t* scales,
 
 template <class Store, int Bits, int Tokens>
 [[gnu::noinline]] void integer_tile(const Tile& tile, Prefetcher ahead) {
-  for (int panel = 0; panel < 2; ++panel) {
-    const uint8_t* weights = tile.weights + panel * tile.panel_bytes;
-    for (int block = 0; block < tile.blocks; ++block) {
+  for (int block = 0; block < tile.blocks; ++block) {
+    for (int panel = 0; panel < 2; ++panel) {
       ahead.advance();
-      const Vec scales = Store::scales(weights, block);
+      const Vec scales = Store::scales(tile.weights, block, panel);
       UNROLL for (int half = 0; half < 2; ++half) {
         multiply_block<Store, Bits, Tokens>(
-            Store::codes(weights, block) + 32 * half, scales.part + 2 * half,
+            Store::codes(tile.weights, block, panel) + 32 * half, scales.part + 2 * half,
             tile.input + block * kTileTokens, tile.out + panel * kPanelRows + 8 * half);
       }
     }

@@ -114,12 +114,11 @@ namespace {
 // `Bits` is 8 if the codes may fill their bytes.
 template <class Store, int Bits, int Tokens>
 void integer_tile(const Tile& tile, Prefetcher) {
-  for (int panel = 0; panel < 2; ++panel) {
-    const uint8_t* weights = tile.weights + panel * tile.panel_bytes;
-    for (int block = 0; block < tile.blocks; ++block) {
+  for (int block = 0; block < tile.blocks; ++block) {
+    for (int panel = 0; panel < 2; ++panel) {
       uint8_t codes[kSteps * kLineBytes];
-      unpack_steps<Store::kBits>(Store::codes(weights, block), 0, Store::kSteps, codes);
-      const Vec scales = Store::scales(weights, block);
+      unpack_steps<Store::kBits>(Store::codes(tile.weights, block, panel), 0, Store::kSteps, codes);
+      const Vec scales = Store::scales(tile.weights, block, panel);
       for (int token = 0; token < Tokens; ++token) {
         const ActivationBlock& input = tile.input[block * kTileTokens + token];
         const Vec sums = each([&](int row) {

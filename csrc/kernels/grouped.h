@@ -23,7 +23,7 @@ class Unpacker {
   Unpacker(const Format& format, const uint8_t* strip)
       : format_(format), at_(group_offsets(format)), group_(strip) {}
 
-  // out[panel][columns / (4 * Steps)]
+  // out[columns / (4 * Steps)][panel]
   void unpack(int columns, Block* out, Prefetcher& ahead) {
     if constexpr (Steps == kSteps) {
       if (format_.lookup) return unpack<4, true>(columns, out, ahead);
@@ -44,7 +44,7 @@ class Unpacker {
       const uint8_t* codes = self.group_ + self.at_.codes + self.column_ * (Bits * 4);
       UNROLL for (int part = 0; part < kParts; ++part) {
         UNROLL for (int panel = 0; panel < 2; ++panel) {
-          Block& to = out[panel * blocks + block + part];
+          Block& to = out[2 * (block + part) + panel];
           ahead.advance();
           self.template unpack_factors<Bits>(panel, to);
           unpack_steps<Bits>(codes + panel * Bits * kLineBytes, part * Steps, Steps, to.codes,
@@ -99,11 +99,10 @@ class Unpacker {
 template <int Steps, int Tokens>
 void add_centres(const Tile& tile, float* out) {
   for (int panel = 0; panel < 2; ++panel, out += kPanelRows) {
-    const uint8_t* weights = tile.weights + panel * tile.panel_bytes;
     Vec sums[Tokens][1];
     for_each_cell(sums, [&](Vec& sum, int token, int) { sum = load(out + token * kStripRows); });
     for (int block = 0; block < tile.blocks; ++block) {
-      const Vec centres = load(Unpacked<Steps>::at(weights, block).centres);
+      const Vec centres = load(Unpacked<Steps>::at(tile.weights, block, panel).centres);
       for_each_cell(sums, [&](Vec& sum, int token, int) {
         sum = fma(splat(tile.input[block * kTileTokens + token].sum), centres, sum);
       });
@@ -134,7 +133,7 @@ void multiply_grouped(const Matrix& matrix, const uint8_t* strip, const Activati
     for (int start = 0; start < columns; start += chunk) {
       const int blocks = lesser(chunk, columns - start) / kWidth;
       if (first == 0) unpacker.unpack(blocks * kWidth, reinterpret_cast<Block*>(scratch), ahead);
-      const Tile tile{scratch, blocks * sizeof(Block), input, blocks, out};
+      const Tile tile{scratch, input, blocks, out};
       with_constant<kTileTokens>(count, [&]<int Tokens>() {
         integer_tile<Unpacked<Steps>, Bits, Tokens>(tile, ahead);
         if (matrix.format.minimums) add_centres<Steps, Tokens>(tile, centres);

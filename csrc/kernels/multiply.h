@@ -9,15 +9,14 @@ constexpr int kNarrow = 6;           // One tile serves all unpacked codes of up
 
 // Widens a strip's codes to bytes, once for all the tiles that will read them.
 template <int Bits>
-void unpack_strip(const uint8_t* strip, size_t panel_bytes, int blocks, uint8_t* __restrict out) {
-  for (int panel = 0; panel < 2; ++panel) {
-    const uint8_t* from = strip + panel * panel_bytes;
-    for (int block = 0; block < blocks; ++block) {
-      __builtin_memcpy(out + scales_offset(8, block), from + scales_offset(Bits, block),
-                       kLineBytes / 2);
-      unpack_steps<Bits>(from + codes_offset(Bits, block), 0, kSteps, out + codes_offset(8, block));
+void unpack_strip(const uint8_t* strip, int blocks, uint8_t* __restrict out) {
+  constexpr GroupOffsets kFrom = Direct<Bits>::kAt, kTo = Direct<8>::kAt;
+  for (int block = 0; block < blocks; ++block, out += kTo.end) {
+    __builtin_memcpy(out, strip + block * kFrom.end, kFrom.codes);
+    UNROLL for (int panel = 0; panel < 2; ++panel) {
+      unpack_steps<Bits>(Direct<Bits>::codes(strip, block, panel), 0, kSteps,
+                         out + kTo.codes + panel * kSteps * kLineBytes);
     }
-    out += paired_panel_bytes(8, blocks * kBlock);
   }
 }
 
@@ -25,7 +24,7 @@ template <int Stored, int Bits>
 void run_tiles(Tile tile, int tokens, Prefetcher ahead) {
   for (int first = 0; first < tokens; first += kTileTokens) {
     with_constant<kTileTokens>(lesser(kTileTokens, tokens - first), [&]<int Tokens>() {
-      integer_tile<Paired<Stored>, Bits, Tokens>(tile, ahead);
+      integer_tile<Direct<Stored>, Bits, Tokens>(tile, ahead);
     });
     ahead.next += 2 * tile.blocks * ahead.stride;
     tile.input += tile.blocks * kTileTokens;
@@ -34,19 +33,19 @@ void run_tiles(Tile tile, int tokens, Prefetcher ahead) {
 }
 
 template <int Bits>
-void multiply_paired(const Matrix& matrix, const uint8_t* strip, const ActivationBlock* input,
+void multiply_direct(const Matrix& matrix, const uint8_t* strip, const ActivationBlock* input,
                      int tokens, float* out, uint8_t* scratch) {
   const int tiles = ceil_div(tokens, kTileTokens);
-  Tile tile{strip, paired_panel_bytes(Bits, matrix.columns), input, matrix.columns / kBlock, out};
+  Tile tile{strip, input, matrix.columns / kBlock, out};
   // A tile advances the prefetcher once for each block of each panel. A lone tile keeps just ahead
   // of itself; several share out the next strip, so that memory is busy for all of their time.
-  const Prefetcher ahead{strip + (tiles == 1 ? kPrefetchBytes : 2 * tile.panel_bytes),
-                         ceil_div(block_pair_bytes(Bits) / 2, tiles)};
+  constexpr int kBlockBytes = Direct<Bits>::kAt.end;
+  const Prefetcher ahead{strip + (tiles == 1 ? kPrefetchBytes : tile.blocks * kBlockBytes),
+                         ceil_div(kBlockBytes / 2, tiles)};
   if constexpr (Bits < 8) {
     if (tiles >= kUnpackFromTiles) {
-      unpack_strip<Bits>(strip, tile.panel_bytes, tile.blocks, scratch);
+      unpack_strip<Bits>(strip, tile.blocks, scratch);
       tile.weights = scratch;
-      tile.panel_bytes = paired_panel_bytes(8, matrix.columns);
       return run_tiles<8, kNarrow>(tile, tokens, ahead);
     }
   }
@@ -54,10 +53,10 @@ void multiply_paired(const Matrix& matrix, const uint8_t* strip, const Activatio
 }
 
 auto block_multiplier(const Format& format) {
-  if (is_paired(format)) {
-    return format.bits == 8   ? multiply_paired<8>
-           : format.bits == 6 ? multiply_paired<6>
-                              : multiply_paired<4>;
+  if (is_direct(format)) {
+    return format.bits == 8   ? multiply_direct<8>
+           : format.bits == 6 ? multiply_direct<6>
+                              : multiply_direct<4>;
   }
   if (block_columns(format) == kLanes) return multiply_grouped<kSteps / 2, kNarrow>;
   return level_bits(format) == 8 ? multiply_grouped<kSteps, 8> : multiply_grouped<kSteps, kNarrow>;

@@ -38,7 +38,6 @@ struct Prefetcher {
 
 struct Tile {
   const uint8_t* weights;  // A strip.
-  size_t panel_bytes;
   const ActivationBlock* input;
   int blocks;
   float* out;  // [token][32], which it adds to.

@@ -31,20 +31,21 @@ INLINE void unpack_steps(const uint8_t* block, int first, int count, uint8_t* __
   }
 }
 
-// A panel as it lies in memory.
+// A strip as it lies in memory.
 template <int Bits>
-struct Paired {
+struct Direct {
   static constexpr int kBits = Bits, kSteps = tailrace::kSteps;
+  static constexpr GroupOffsets kAt = group_offsets({Layout::blocks, Bits});
 
-  INLINE static const uint8_t* codes(const uint8_t* panel, int block) {
-    return panel + codes_offset(Bits, block);
+  INLINE static const uint8_t* codes(const uint8_t* strip, size_t block, int panel) {
+    return strip + block * kAt.end + kAt.codes + panel * Bits * kLineBytes;
   }
-  INLINE static Vec scales(const uint8_t* panel, int block) {
-    return load_f16(halves(panel + scales_offset(Bits, block)));
+  INLINE static Vec scales(const uint8_t* strip, size_t block, int panel) {
+    return load_f16(halves(strip + block * kAt.end) + panel * kPanelRows);
   }
 };
 
-// A panel of groups that has been unpacked: weight = scale * (code - zero point) + centre.
+// A strip that has been unpacked: weight = scale * (code - zero point) + centre.
 template <int Steps>
 struct Unpacked {
   static constexpr int kBits = 8, kSteps = Steps;
@@ -54,14 +55,14 @@ struct Unpacked {
     uint8_t codes[Steps * kLineBytes];
   };
 
-  INLINE static const Block& at(const uint8_t* panel, int block) {
-    return reinterpret_cast<const Block*>(panel)[block];
+  INLINE static const Block& at(const uint8_t* strip, size_t block, int panel) {
+    return reinterpret_cast<const Block*>(strip)[2 * block + panel];
   }
-  INLINE static const uint8_t* codes(const uint8_t* panel, int block) {
-    return at(panel, block).codes;
+  INLINE static const uint8_t* codes(const uint8_t* strip, size_t block, int panel) {
+    return at(strip, block, panel).codes;
   }
-  INLINE static Vec scales(const uint8_t* panel, int block) {
-    return load(at(panel, block).scales);
+  INLINE static Vec scales(const uint8_t* strip, size_t block, int panel) {
+    return load(at(strip, block, panel).scales);
   }
 };
 

@@ -17,7 +17,7 @@ from tailrace.core.weights import BLOCK, Blocks, Codes, Floats, Layout, Piece, P
 __all__ = ["Backend", "Floats"]
 
 # Names the bytes that `pack` writes. Change it with csrc/layout.h or the search for scales.
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSION = 3
 _ALIGNMENT = 64
 
 
