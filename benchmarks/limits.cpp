@@ -47,7 +47,7 @@ double memory_rate(Device& device, const uint8_t* data) {
                               Line sum{};
                               for (const uint8_t* p = data + chunk * kChunk;
                                    p < data + (chunk + 1) * kChunk; p += 64) {
-                                if (prefetch) __builtin_prefetch(p + 2048);
+                                if (prefetch) __builtin_prefetch(p + 8192, 0, 2);
                                 sum ^= reinterpret_cast<const Line*>(p)[0] ^
                                        reinterpret_cast<const Line*>(p)[1];
                               }
@@ -179,11 +179,11 @@ void time_attention(Device& device, const Limits& limits, AttentionShape shape) 
     const int layers = tokens == 1 ? shape.layers : 2;
     const double seconds = best_seconds([&] { step(kDepth - tokens, tokens, layers); });
     char name[64];
-    std::snprintf(name, sizeof name, "attention %d on %d, %d bits", shape.heads, shape.kv_heads,
-                  bits_of(shape.cache_type));
+    std::snprintf(name, sizeof name, "attention %d on %d, %c%d", shape.heads, shape.kv_heads,
+                  is_coded(shape.cache_type) ? 'q' : 'f', bits_of(shape.cache_type));
     report(name, tokens, kPages * shape.kv_heads * shape.head_bytes(),
            2.0 * shape.heads * shape.head_dim * tokens * (kDepth - tokens / 2), seconds / layers,
-           limits.memory, limits.real);
+           limits.memory, is_coded(shape.cache_type) ? limits.integer / 2 : limits.real);
   }
 }
 
@@ -221,7 +221,7 @@ int main(int argc, char** argv) {
   for (const auto& [label, format] : formats) {
     time_linear(device, limits, stream.as<uint8_t>(), label, format, 4096, 2048);
   }
-  for (const CacheType type : {CacheType::f16, CacheType::q8, CacheType::q4}) {
+  for (const CacheType type : {CacheType::f16, CacheType::q16, CacheType::q8, CacheType::q4}) {
     time_attention(device, limits, {32, 15, 5, 64, type});
     time_attention(device, limits, {24, 32, 32, 64, type});
   }

@@ -135,7 +135,6 @@ void Attention::store(Device& device, int layer, Rows qkv) {
 void Attention::attend(const Kernels& kernels, const Task& task, int layer, Rows qkv, Rows output) {
   const Group& group = groups_[task.group];
   const int sharing = shape_.heads / shape_.kv_heads, dim = shape_.head_dim, rows = group.queries;
-  const bool rotated = bits_of(shape_.cache_type) <= 8;
   const auto token = [&](int query) { return (group.first_query + query) / sharing; };
   const auto cell = [&](Rows of, int query) {
     const int head = group.kv_head * sharing + (group.first_query + query) % sharing;
@@ -150,16 +149,19 @@ void Attention::attend(const Kernels& kernels, const Task& task, int layer, Rows
   const bool shared = group.first_partial >= 0;
   if (shared && task.span < first_span) return;
 
-  alignas(kLineBytes) float queries[kQueryRows * kMaxHeadDim];
+  for (int query = 0; query < rows; ++query) {  // Each is in another row, and so a miss.
+    for (int d = 0; d < dim; d += kLanes) __builtin_prefetch(cell(qkv, query) + d);
+  }
+  const HeadView head = view(*group.run, layer, group.kv_head);
+  Query queries[kQueryRows];
   for (int query = 0; query < rows; ++query) {
-    float* turned = queries + query * dim;
     turn(kernels, own_layer, own_layer.query_norm, cell(qkv, query), group.row + token(query),
-         own_layer.scale, turned);
-    if (rotated) kernels.rotate(turned, dim);
+         own_layer.scale, queries[query].values);
+    kernels.prepare_query(head, queries[query]);
+    for (int d = 0; d < dim; d += kLanes) __builtin_prefetch(cell(output, query) + d, 1);
   }
 
   // Spans are always folded from the first to the last, whichever threads computed them.
-  const HeadView head = view(*group.run, layer, group.kv_head);
   Partial own[2];
   Partial* sum = own;
   if (shared) {
@@ -181,7 +183,7 @@ void Attention::attend(const Kernels& kernels, const Task& task, int layer, Rows
     float* out = cell(output, query);
     const float inverse = 1.0f / sum->total[query];
     for (int d = 0; d < dim; ++d) out[d] = sum->values[query * dim + d] * inverse;
-    if (rotated) kernels.rotate(out, dim);
+    if (is_rotated(head.type)) kernels.rotate(out, dim);
   }
 }
 

@@ -21,7 +21,7 @@ struct AttentionShape {
   int layers, heads, kv_heads, head_dim;
   CacheType cache_type;
 
-  size_t head_bytes() const { return 2 * cache_half_bytes(bits_of(cache_type), head_dim); }
+  size_t head_bytes() const { return 2 * cache_half_bytes(cache_type, head_dim); }
   size_t page_bytes() const { return size_t(layers) * kv_heads * head_bytes(); }
 };
 

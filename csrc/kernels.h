@@ -48,7 +48,9 @@ struct Kernels {
   void (*store_token)(const HeadView& head, int position, const float* key, const float* value);
   // The Hadamard transform, which is its own inverse, of the largest power of two that divides.
   void (*rotate)(float* vector, int size);
-  void (*attend_span)(const HeadView& head, int span, const float* queries, const Sight& sight,
+  // Turns its values into what meets this cache.
+  void (*prepare_query)(const HeadView& head, Query& query);
+  void (*attend_span)(const HeadView& head, int span, const Query* queries, const Sight& sight,
                       int rows, Partial& out);
   // Folds the next span into the spans before it.
   void (*merge_partial)(Partial& sum, const Partial& next, int rows, int head_dim);

@@ -150,25 +150,41 @@ static constexpr bool is_mul1(const Format& format) {
 
 // ---- The cache ----
 //
-// A page holds 32 tokens: [layer][KV head][keys, values]. Keys are [dimension][token] and values
-// [token][dimension], so both products of attention run down the lanes with no sum across them.
-// Quantised halves are signed codes plus their zero point, followed by one f16 scale a token.
-// Their vectors share 16-byte planes in the way that a weight block's steps do.
+// A page holds 32 tokens: [layer][KV head][keys, values]. Both products of attention run down the
+// lanes, with no sum across them.
+//
+// floats  Keys are [dimension][token], and values [token][dimension].
+// codes   A vector is 16 lanes of two codes, which one instruction multiplies and adds. Keys are
+//         [16 tokens][pair of dimensions] of those, and values [16 dimensions][pair of tokens].
+//         One scale a token follows. At 16 bits, codes are signed and scales are bf16. Below that,
+//         heads are rotated, codes have a zero point, scales are f16, and vectors share 32-byte
+//         planes in the way that a weight block's steps do.
 
-enum class CacheType : int { f32 = 32, f16 = 16, q8 = 8, q6 = 6, q4 = 4 };
+enum class CacheType : int { f32, f16, q16, q8, q6, q4 };
 
 constexpr int kPageTokens = 32;
 constexpr int kSpanTokens = 256;  // Softmax is taken a span at a time, at absolute positions.
 constexpr int kQueryRows = 24;    // Query vectors that share one pass over the cache.
 constexpr int kMaxHeadDim = 256;
 
-static constexpr int bits_of(CacheType type) { return static_cast<int>(type); }
-static constexpr size_t cache_codes_bytes(int bits, int head_dim) {
-  return size_t(kPageTokens) * head_dim * bits / 8;
+static constexpr int bits_of(CacheType type) {
+  constexpr int kBits[] = {32, 16, 16, 8, 6, 4};
+  return kBits[static_cast<int>(type)];
 }
-static constexpr size_t cache_half_bytes(int bits, int head_dim) {
-  return cache_codes_bytes(bits, head_dim) + (bits <= 8 ? kLineBytes : 0);
+static constexpr bool is_coded(CacheType type) { return type >= CacheType::q16; }
+static constexpr bool is_rotated(CacheType type) { return type >= CacheType::q8; }
+static constexpr size_t cache_codes_bytes(CacheType type, int head_dim) {
+  return size_t(kPageTokens) * head_dim * bits_of(type) / 8;
 }
+static constexpr size_t cache_half_bytes(CacheType type, int head_dim) {
+  return cache_codes_bytes(type, head_dim) + (is_coded(type) ? kLineBytes : 0);
+}
+
+struct alignas(kLineBytes) Query {
+  float values[kMaxHeadDim];
+  int16_t codes[kMaxHeadDim];  // With the scale, for a cache of codes.
+  float scale;
+};
 
 // One KV head of one layer, as one sequence sees it.
 struct HeadView {

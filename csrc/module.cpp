@@ -197,6 +197,7 @@ void bind_program(nb::module_& module) {
   nb::enum_<CacheType>(module, "CacheType")
       .value("f32", CacheType::f32)
       .value("f16", CacheType::f16)
+      .value("q16", CacheType::q16)
       .value("q8", CacheType::q8)
       .value("q6", CacheType::q6)
       .value("q4", CacheType::q4);

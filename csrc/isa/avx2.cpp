@@ -53,6 +53,10 @@ INLINE void store_bytes(int8_t* p, Vec v) {
       _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm_shuffle_epi32(bytes, 0xd8));
 }
+INLINE void store_words(int16_t* p, Vec v) {
+  const __m256i words = _mm256_packs_epi32(_mm256_cvtps_epi32(v.lo), _mm256_cvtps_epi32(v.hi));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm256_permute4x64_epi64(words, 0xd8));
+}
 
 INLINE Vec add(Vec a, Vec b) { return {a.lo + b.lo, a.hi + b.hi}; }
 INLINE Vec sub(Vec a, Vec b) { return {a.lo - b.lo, a.hi - b.hi}; }
@@ -112,9 +116,20 @@ INLINE Codes join_words(const uint16_t* high, const uint16_t* low) {
 INLINE Codes shift_right(Codes codes, int bits) {
   return Codes(_mm256_srlv_epi32(__m256i(codes), _mm256_set1_epi32(bits)));
 }
+INLINE Codes widen_bytes(const uint8_t* bytes) { return Codes(_mm256_cvtepu8_epi16(load_16(bytes))); }
+
+// Keeps a sum in its register and in its order. Left alone, compilers regroup the additions into
+// trees that need more than 16 registers.
+INLINE void pin(__m256i& sum) { asm volatile("" : "+x"(sum)); }
+
+INLINE Codes add_pair_products(Codes sums, Codes pairs, int32_t pair) {
+  __m256i sum = _mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi32(pair));
+  pin(sum = _mm256_add_epi32(__m256i(sums), sum));
+  return Codes(sum);
+}
 INLINE Codes add_byte_products(Codes sums, Codes bytes, int32_t repeated) {
   const __m256i pairs = _mm256_maddubs_epi16(__m256i(bytes), _mm256_set1_epi8(1));
-  return sums + Codes(_mm256_madd_epi16(pairs, _mm256_set1_epi32(repeated)));
+  return add_pair_products(sums, Codes(pairs), repeated);
 }
 
 }  // namespace
@@ -124,10 +139,6 @@ INLINE Codes add_byte_products(Codes sums, Codes bytes, int32_t repeated) {
 
 namespace tailrace {
 namespace {
-
-// Keeps a sum in its register and in its order. Left alone, compilers regroup the additions into
-// trees that need more than 16 registers.
-INLINE void pin(__m256i& sum) { asm volatile("" : "+x"(sum)); }
 
 // One run of steps for 16 rows, summed in 16 bits: two instructions for every 32 products.
 template <class Store, int Bits, int Tokens>

@@ -4,6 +4,10 @@
 namespace tailrace {
 namespace {
 
+INLINE Codes add_pair_products(Codes sums, Codes pairs, int32_t pair) {
+  return Codes(_mm512_dpwssd_epi32(__m512i(sums), __m512i(pairs), _mm512_set1_epi32(pair)));
+}
+
 INLINE int32_t repeat_code(int8_t code) { return int32_t(uint8_t(code) * 0x01010101u); }
 INLINE Codes add_byte_products(Codes sums, Codes bytes, int32_t repeated) {
   return Codes(_mm512_dpbusd_epi32(__m512i(sums), __m512i(bytes), _mm512_set1_epi32(repeated)));

@@ -37,6 +37,9 @@ INLINE void store_f16(uint16_t* p, Vec v) {
 INLINE void store_bytes(int8_t* p, Vec v) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(v)));
 }
+INLINE void store_words(int16_t* p, Vec v) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(v)));
+}
 
 INLINE Vec add(Vec a, Vec b) { return _mm512_add_ps(a, b); }
 INLINE Vec sub(Vec a, Vec b) { return _mm512_sub_ps(a, b); }
@@ -83,6 +86,7 @@ INLINE Codes join_words(const uint16_t* high, const uint16_t* low) {
   const __m512i both = _mm512_inserti64x4(_mm512_castsi256_si512(load_32(high)), load_32(low), 1);
   return Codes(_mm512_permutexvar_epi16(__m512i(in_turn), both));
 }
+INLINE Codes widen_bytes(const uint8_t* bytes) { return Codes(_mm512_cvtepu8_epi16(load_32(bytes))); }
 INLINE Codes shift_right(Codes codes, int bits) {
   return Codes(_mm512_srlv_epi32(__m512i(codes), _mm512_set1_epi32(bits)));
 }

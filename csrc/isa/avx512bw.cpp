@@ -5,9 +5,17 @@
 namespace tailrace {
 namespace {
 
+// Or compilers regroup the sums, and run out of registers.
+INLINE void pin(__m512i& sum) { asm volatile("" : "+v"(sum)); }
+
+INLINE Codes add_pair_products(Codes sums, Codes pairs, int32_t pair) {
+  __m512i sum = _mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi32(pair));
+  pin(sum = _mm512_add_epi32(__m512i(sums), sum));
+  return Codes(sum);
+}
 INLINE Codes add_byte_products(Codes sums, Codes bytes, int32_t repeated) {
   const __m512i pairs = _mm512_maddubs_epi16(__m512i(bytes), _mm512_set1_epi8(1));
-  return sums + Codes(_mm512_madd_epi16(pairs, _mm512_set1_epi32(repeated)));
+  return add_pair_products(sums, Codes(pairs), repeated);
 }
 
 template <class Store, int Bits, int Tokens>
@@ -33,8 +41,7 @@ template <class Store, int Bits, int Tokens>
           UNROLL for (int p = 0; p < 2; ++p) {
             __m512i& sum = sums[token][p];
             sum = _mm512_add_epi16(i ? sum : offset, _mm512_maddubs_epi16(weights[p], four));
-            asm volatile(""
-                         : "+v"(sum));  // Or compilers regroup the sums, and run out of registers.
+            pin(sum);
           }
         }
       }

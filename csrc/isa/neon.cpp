@@ -49,6 +49,9 @@ INLINE void store_bytes(int8_t* p, Vec v) {
   vst1q_s8(p, vcombine_s8(vqmovn_s16(vcombine_s16(words(0), words(1))),
                           vqmovn_s16(vcombine_s16(words(2), words(3)))));
 }
+INLINE void store_words(int16_t* p, Vec v) {
+  UNROLL for (int i = 0; i < 4; ++i) vst1_s16(p + 4 * i, vqmovn_s32(vcvtnq_s32_f32(v.part[i])));
+}
 
 INLINE Vec add(Vec a, Vec b) { return EACH(vaddq_f32(a.part[i], b.part[i])); }
 INLINE Vec sub(Vec a, Vec b) { return EACH(vsubq_f32(a.part[i], b.part[i])); }
@@ -94,6 +97,13 @@ INLINE int32_t repeat_code(int8_t code) { return code; }
 INLINE Codes add_byte_products(Codes sums, Codes bytes, int32_t repeated) {
   const uint32x4_t totals = vdotq_u32(vdupq_n_u32(0), uint8x16_t(bytes), vdupq_n_u8(1));
   return Codes(vmlaq_n_u32(uint32x4_t(sums), totals, uint32_t(repeated)));
+}
+
+INLINE Codes widen_bytes(const uint8_t* bytes) { return Codes(vmovl_u8(vld1_u8(bytes))); }
+INLINE Codes add_pair_products(Codes sums, Codes pairs, int32_t pair) {
+  const int16x4_t both = vreinterpret_s16_s32(vdup_n_s32(pair));
+  const int32x4_t half = vmlal_lane_s16(int32x4_t(sums), vmovn_s32(int32x4_t(pairs)), both, 0);
+  return Codes(vmlal_lane_s16(half, vshrn_n_s32(int32x4_t(pairs), 16), both, 1));
 }
 
 using Hashes = Words;

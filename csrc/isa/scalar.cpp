@@ -44,6 +44,10 @@ void store_f16(uint16_t* p, const Vec& v) {
 void store_bytes(int8_t* p, const Vec& v) {
   for (int i = 0; i < kLanes; ++i) p[i] = int8_t(to_integer(v.lane[i]));
 }
+// The lanes fit, once they are rounded to the nearest.
+void store_words(int16_t* p, const Vec& v) {
+  for (int i = 0; i < kLanes; ++i) p[i] = int16_t(to_integer(std::nearbyint(v.lane[i])));
+}
 
 Vec add(const Vec& a, const Vec& b) { return EACH(a.lane[i] + b.lane[i]); }
 Vec sub(const Vec& a, const Vec& b) { return EACH(a.lane[i] - b.lane[i]); }
@@ -94,6 +98,20 @@ int32_t repeat_code(int8_t code) { return code; }
 Codes add_byte_products(Codes sums, Codes bytes, int32_t repeated) {
   const Codes pairs = (bytes & 0xff00ff) + (bytes >> 8 & 0xff00ff);
   return sums + ((pairs & 0xffff) + (pairs >> 16)) * uint32_t(repeated);
+}
+
+// Each lane is two signed words.
+Codes widen_bytes(const uint8_t* bytes) {
+  Codes pairs{};
+  for (size_t i = 0; i < sizeof pairs / 4; ++i) pairs[i] = bytes[2 * i] | bytes[2 * i + 1] << 16;
+  return pairs;
+}
+Codes add_pair_products(Codes sums, Codes pairs, int32_t pair) {
+  for (size_t i = 0; i < sizeof sums / 4; ++i) {
+    sums[i] += uint32_t(int16_t(pairs[i]) * int16_t(pair));
+    sums[i] += uint32_t(int16_t(pairs[i] >> 16) * int16_t(pair >> 16));
+  }
+  return sums;
 }
 
 using Hashes = Words;

@@ -4,7 +4,7 @@
 namespace tailrace {
 namespace {
 
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 8192;  // Server memory may take this long to answer.
 
 // `input` has `stride` floats for each token.
 template <Layout Kind>

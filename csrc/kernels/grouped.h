@@ -122,7 +122,7 @@ void multiply_grouped(const Matrix& matrix, const uint8_t* strip, const Activati
   const int chunk = tiles == 1 ? kChunkColumns : columns;
   // Unpacking and each tile advance the prefetcher once for each block of each panel.
   const int bytes = int(strip_bytes(matrix.format, columns)), calls = 2 * columns / kWidth;
-  Prefetcher ahead{strip + (tiles == 1 ? 3 * kPrefetchBytes : bytes),
+  Prefetcher ahead{strip + (tiles == 1 ? kPrefetchBytes : bytes),
                    ceil_div(bytes, calls * (1 + tiles))};
   Unpacker<Steps> unpacker(matrix.format, strip);
 

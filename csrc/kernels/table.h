@@ -13,6 +13,8 @@
 #include "grouped.h"
 #include "multiply.h"
 #include "cache.h"
+#include "attend_floats.h"
+#include "attend_codes.h"
 #include "attend.h"
 // clang-format on
 
@@ -31,6 +33,7 @@ constexpr Kernels kTable{
     .group_peaks = group_peaks,
     .store_token = store_token,
     .rotate = rotate,
+    .prepare_query = prepare_query,
     .attend_span = attend_span,
     .merge_partial = merge_partial,
 };

@@ -6,12 +6,8 @@ namespace tailrace {
 namespace {
 
 constexpr int kChunkTiles = kTrellisChunk / kTrellisTile;
-constexpr int kCodeLanes = sizeof(Codes) / 4, kCodeParts = kLanes / kCodeLanes;
 constexpr int kDecodedTokens = 8 * kTileTokens;  // Whose sums are held at once.
 static_assert(4 * 255 * 127 * kTrellisChunk < 1 << 24);
-
-using WholeNumbers = int32_t __attribute__((vector_size(sizeof(Codes))));
-using Reals = float __attribute__((vector_size(sizeof(Codes))));
 
 void quantise_for_mul1(const float* row, int columns, TrellisInput* out) {
   for (const float* end = row + columns; row < end; row += kTrellisChunk, ++out) {
@@ -66,11 +62,6 @@ INLINE void for_each_hash(const Mul1Scratch& scratch, int half_bits, int part, V
       }
     }
   }
-}
-
-INLINE void store_sums(float* out, Codes sums) {
-  const Reals reals = __builtin_convertvector(WholeNumbers(sums), Reals);
-  __builtin_memcpy(out, &reals, sizeof reals);
 }
 
 template <int Tokens>

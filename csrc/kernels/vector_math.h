@@ -9,6 +9,16 @@ namespace {
 
 constexpr float kInfinity = __builtin_inff();
 
+constexpr int kCodeLanes = sizeof(Codes) / 4, kCodeParts = kLanes / kCodeLanes;
+
+// Signed sums, as floats.
+INLINE void store_sums(float* out, Codes sums) {
+  using Signed = int32_t __attribute__((vector_size(sizeof(Codes))));
+  using Reals = float __attribute__((vector_size(sizeof(Codes))));
+  const Reals reals = __builtin_convertvector(Signed(sums), Reals);
+  __builtin_memcpy(out, &reals, sizeof reals);
+}
+
 // Every lane gets the result.
 INLINE Vec sum_lanes(Vec v) {
   v = add(v, swap<8>(v));
@@ -81,10 +91,25 @@ INLINE void multiply_add(Vec (&sums)[Rows][Columns], const float* left, size_t l
   }
 }
 
-template <int Rows, int Columns, class Visit>
-INLINE void for_each_cell(Vec (&cells)[Rows][Columns], Visit visit) {
+template <class Cell, int Rows, int Columns, class Visit>
+INLINE void for_each_cell(Cell (&cells)[Rows][Columns], Visit visit) {
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int c = 0; c < Columns; ++c) visit(cells[r][c], r, c);
+  }
+}
+
+// How many sums a row can hold at once: a power of two, at most `most`.
+constexpr int tile_width(int rows, int most, int registers) {
+  return most > 1 && rows * most > registers ? tile_width(rows, most / 2, registers) : most;
+}
+
+// Calls body<width>(first) until `count` columns are covered, Width at a time while that many remain.
+template <int Width, class Body>
+INLINE void across_columns(int count, Body body) {
+  int first = 0;
+  for (; first + Width <= count; first += Width) body.template operator()<Width>(first);
+  if constexpr (Width > 1) {
+    for (; first < count; ++first) body.template operator()<1>(first);
   }
 }
 

@@ -36,6 +36,7 @@ constexpr Case kCases[] = {
     {{Layout::f32}, CacheType::f32, 2, 2, 48, Activation::gelu, 0},
     {{Layout::bf16}, CacheType::q4, 4, 2, 32, Activation::silu, 9},
     {own(8), CacheType::f16, 3, 1, 64, Activation::silu, 0},
+    {own(8), CacheType::q16, 6, 2, 80, Activation::silu, 100},
     {own(6), CacheType::q6, 2, 1, 80, Activation::gelu_tanh, 70},
     {own(4), CacheType::q8, 4, 1, 16, Activation::silu, 0},
 };

@@ -32,11 +32,12 @@ class Activation(enum.Enum):
     gelu_tanh = 3
 
 class CacheType(enum.Enum):
-    f32 = 32
-    f16 = 16
-    q8 = 8
-    q6 = 6
-    q4 = 4
+    f32 = 0
+    f16 = 1
+    q16 = 2
+    q8 = 3
+    q6 = 4
+    q4 = 5
 
 class Format:
     def __init__(

@@ -15,7 +15,7 @@ UNREAD_TOKENS = 256
 SPLIT_OPTIONS = ("gpu_split", "gpu_split_auto", "autosplit_reserve", "tensor_parallel")
 
 WeightFormat = Literal["f32", "bf16", "q8", "q6", "q4"]
-CacheMode = Literal["f32", "f16", "q8", "q6", "q4"]
+CacheMode = Literal["f32", "f16", "q16", "q8", "q6", "q4"]
 _Amounts = tuple[Annotated[float, Meta(ge=0, le=1e6)], ...]
 
 
@@ -28,7 +28,7 @@ class Options(Struct, frozen=True, kw_only=True):
     ] = "auto"
     cache_mode: Annotated[
         Literal["auto", CacheMode],
-        about("KV cache format. `auto` is f16, or f32 with f32 weights."),
+        about("KV cache format. `auto` is q16 natively, f16 on torch, and f32 with f32 weights."),
     ] = "auto"
     threads: Annotated[
         int, about("Compute threads. 0 is one for each core that may be used.", ge=0, le=1024)
@@ -95,10 +95,10 @@ class Options(Struct, frozen=True, kw_only=True):
         bool, about("Give each GPU a share of every layer, instead of whole layers.")
     ] = False
 
-    def cache_mode_for(self, weights: str) -> CacheMode:
+    def cache_mode_for(self, weights: str, on_torch: bool = False) -> CacheMode:
         if self.cache_mode != "auto":
             return self.cache_mode
-        return "f32" if weights == "f32" else "f16"
+        return "f32" if weights == "f32" else "f16" if on_torch else "q16"
 
 
 def pages_for(tokens: int) -> int:

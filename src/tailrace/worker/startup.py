@@ -40,13 +40,13 @@ def load(setup: Setup, progress: Callable[[], None]) -> tuple[Model, Stepper, Re
             f"{source.spec.vocabulary}. Check that the files are of one model."
         )
     context = source.spec.context
-    cache_mode = options.cache_mode_for(source.weights)
     sources = [source]
     if options.draft_model:
         sources.append(_draft_source(Path(options.draft_model), vocabulary, context))
 
     warnings: list[str] = []
     torch = torch_backend(options, backend, warnings.append)  # `backend` still serves the host.
+    cache_mode = options.cache_mode_for(source.weights, on_torch=bool(torch))
     computes: list[Compute] = [torch or backend] * len(sources)
     shapes = [cache_shape(each.spec, cache_mode) for each in sources]
     weight_bytes = sum(computes[0].weight_bytes(each.matrices) for each in sources)

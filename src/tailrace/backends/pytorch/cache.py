@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tailrace.backends.interface import CacheShape
 from tailrace.backends.pytorch.bits import from_planes, plane_widths, rotated, to_planes
+from tailrace.core.errors import StartupError
 from tailrace.core.options import PAGE_TOKENS
 
 LARGEST_HALF = 65504.0
@@ -19,6 +20,8 @@ SCALE_TRIES = 6
 
 def _stored_as(shape: CacheShape) -> dict[str, tuple[torch.dtype, int]]:
     """Of one head's key or value."""
+    if shape.mode == "q16":
+        raise StartupError("The cache mode q16 is for the native backend. On torch, use f16.")
     if not shape.mode.startswith("q"):
         return {"data": (torch.float32 if shape.mode == "f32" else torch.float16, shape.head_dim)}
     low, high = (shape.head_dim * width // 8 for width in plane_widths(int(shape.mode[1:])))

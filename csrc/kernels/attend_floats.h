@@ -1,0 +1,85 @@
+// The two products of attention, for a page of floats.
+#pragma once
+
+namespace tailrace {
+namespace {
+
+constexpr int kScoreStride = kSpanTokens + kLanes;  // Padded, so rows fall in different cache sets.
+
+// One half of a page. A kernel that reads it fetches the same part of one that will follow.
+struct PageHalf {
+  const uint8_t *bytes, *next;
+  int head_dim;
+};
+
+// Row r has scores for the span's positions from `skipped` up to ends[r], a multiple of 16.
+struct Scored {
+  const HeadView& head;
+  int start, skipped, length;
+  const int* ends;
+  int rows;
+};
+
+template <CacheType Type>
+class FloatProducts {
+ public:
+  FloatProducts(float* scores, Partial& out) : scores_(scores), out_(out) {}
+
+  template <int Rows>
+  static void score(PageHalf keys, const Query* queries, float* scores) {
+    constexpr int kVectors = kPageTokens / kLanes;
+    constexpr int kWidth = tile_width(Rows, kVectors, kVecRegisters);
+    UNROLL for (int start = 0; start < kVectors; start += kWidth) {
+      Vec sums[Rows][kWidth];
+      for_each_cell(sums, [](Vec& sum, int, int) { sum = splat(0.0f); });
+      multiply_add(sums, queries->values, sizeof(Query) / sizeof(float), keys.head_dim,
+                   [&](int d, int c) INLINE_LAMBDA {
+                     return read(keys, d * kVectors + start + c, start + c);
+                   });
+      for_each_cell(sums, [&](Vec& sum, int row, int c) {
+        store(scores + row * kScoreStride + (start + c) * kLanes, sum);
+      });
+    }
+  }
+
+  // Turns scores into weights.
+  void weigh(const Scored& span) {
+    for (int row = 0; row < span.rows; ++row) {
+      float *scores = scores_ + row * kScoreStride, *first = scores + span.skipped;
+      out_.total[row] = exponentiate(first, span.ends[row] - span.skipped, out_.peak[row], 1, first);
+      for (int i = span.ends[row]; i < span.length; ++i) scores[i] = 0.0f;
+    }
+  }
+
+  // Adds the page that is `at` positions into the span.
+  template <int Rows>
+  void mix(PageHalf values, int first_row, int at, int tokens) {
+    const int dim = values.head_dim, vectors = dim / kLanes;
+    const float* weights = scores_ + first_row * kScoreStride + at;
+    across_columns<tile_width(Rows, 4, kVecRegisters)>(vectors, [&]<int Width>(int start) {
+      float* out = out_.values + first_row * dim + start * kLanes;
+      Vec sums[Rows][Width];
+      for_each_cell(sums, [&](Vec& sum, int row, int c) { sum = load(out + row * dim + c * kLanes); });
+      multiply_add(sums, weights, kScoreStride, tokens, [&](int token, int c) INLINE_LAMBDA {
+        return read(values, token * vectors + start + c, c);
+      });
+      for_each_cell(sums, [&](Vec& sum, int row, int c) { store(out + row * dim + c * kLanes, sum); });
+    });
+  }
+
+  void finish(int, int) {}
+
+ private:
+  INLINE static Vec read(const PageHalf& half, unsigned vector, int column) {
+    const size_t offset = vector * size_t(kLanes * bits_of(Type) / 8);
+    if (column * bits_of(Type) % 32 == 0) __builtin_prefetch(half.next + offset, 0, 2);
+    return Type == CacheType::f16 ? load_f16(halves(half.bytes + offset))
+                                  : load(reinterpret_cast<const float*>(half.bytes + offset));
+  }
+
+  float* scores_;
+  Partial& out_;
+};
+
+}  // namespace
+}  // namespace tailrace
