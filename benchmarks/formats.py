@@ -30,6 +30,10 @@ EXL2 = [(0.1, 5, 32), (0.9, 4, 64)]
 QUESTION = [{"role": "user", "content": "What is a water mill for?"}]
 
 
+def _rms(values, axis=None):
+    return np.sqrt(np.square(values).mean(axis))
+
+
 def exl3(bits, codebook, scratch):
     source, library = Path(__file__).with_name("exl3_encoder.cpp"), scratch / "encoder.so"
     flags = ["-std=c++20", "-O2", "-fopenmp", "-shared", "-fPIC"]
@@ -40,7 +44,10 @@ def exl3(bits, codebook, scratch):
     def encode(values):
         padded = np.pad(values, [(0, -size % 128) for size in values.shape])
         svh, suh = (generator.choice([-1, 1], size).astype("f2") for size in padded.shape)
-        suh *= np.float16(padded.std() / (0.9 * table.std()))
+        # Evening out rows and columns keeps a small one from drowning in the others' error.
+        suh *= np.maximum(_rms(padded, 0), _rms(padded) / 16)
+        svh *= np.maximum(_rms(padded / suh, 1), 1 / 16)
+        suh *= _rms(padded / suh / svh[:, None]) / (0.9 * table.std())
         targets = rotated(rotated(padded / suh / svh[:, None], 128).T, 128)
         tiles = targets.reshape(len(suh) // 16, 16, -1, 16).transpose(0, 2, 3, 1)
         tiles = np.ascontiguousarray(tiles.reshape(-1, 256)[:, trellis_places()], np.float32)
@@ -74,7 +81,7 @@ def measure_quality(original, scratch, text):
     tokens = Tokenizer(Vocabulary(original)).encode(Path(text).read_text(), add_special_tokens=True)
     for name, folder, weights in encoded(original, scratch, formats):
         source, windows = Source(folder, weights), (tokens[at : at + 512] for at in (0, 512))
-        found = quality.measure(Model(source, backend, "f16", 16), exact, windows)
+        found = quality.measure(Model(source, backend, "q16", 16), exact, windows)
         share = (
             backend.weight_bytes(source.matrices) / (folder / "model.safetensors").stat().st_size
         )
@@ -93,7 +100,7 @@ def measure_speed(original, scratch):
     }
     backend = Backend()
     models = {
-        name: Model(Source(folder, weights), backend, "f16", 1)
+        name: Model(Source(folder, weights), backend, "q16", 1)
         for name, folder, weights in encoded(original, scratch, formats, head=True)
     }
     seconds = {name: [] for name in models}

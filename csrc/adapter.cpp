@@ -38,7 +38,7 @@ void Adapter::apply(const Kernels& kernels, int segment, float factor, const flo
                         half.rows,
                         half.columns};
     for (int row = 0; row < half.rows; row += kStripRows) {
-      kernels.multiply_strip(matrix, row / kStripRows, in, 1, sums + row, nullptr);
+      kernels.multiply_strip(matrix, row / kStripRows, in, 1, sums + row, {sums + row, 0}, nullptr);
     }
   };
   float inner[kMostRank] = {};

@@ -7,6 +7,12 @@ namespace tailrace {
 namespace {
 
 constexpr int kGroupsPerThread = 4;  // With fewer, threads share out each group's spans.
+constexpr int kRowsAhead = 4;
+
+// A head's tokens lie too far apart for the processor to see the pattern.
+[[gnu::always_inline]] inline void prefetch_head(const float* head, int dim) {
+  for (int d = 0; d < dim; d += kLanes) __builtin_prefetch(head + d);
+}
 
 // The angle is rounded to a float, as it was when the model was trained.
 void append_angles(const Rotary& rotary, int position, std::vector<float>& out) {
@@ -124,6 +130,11 @@ void Attention::store(Device& device, int layer, Rows qkv) {
     const HeadView head = view(*write.run, layer, task % kv_heads);
     for (int i = 0; i < write.count; ++i) {
       const float* key = qkv.row(write.row + i) + (shape_.heads + task % kv_heads) * dim;
+      if (i + kRowsAhead < write.count) {
+        const float* later = key + kRowsAhead * Rows::stride_for(qkv.width);
+        prefetch_head(later, dim);
+        prefetch_head(later + kv_heads * dim, dim);
+      }
       float turned[kMaxHeadDim];
       turn(device.kernels, layers_[layer], layers_[layer].key_norm, key, write.row + i, 1.0f,
            turned);
@@ -149,16 +160,14 @@ void Attention::attend(const Kernels& kernels, const Task& task, int layer, Rows
   const bool shared = group.first_partial >= 0;
   if (shared && task.span < first_span) return;
 
-  for (int query = 0; query < rows; ++query) {  // Each is in another row, and so a miss.
-    for (int d = 0; d < dim; d += kLanes) __builtin_prefetch(cell(qkv, query) + d);
-  }
+  for (int query = 0; query < rows; ++query) prefetch_head(cell(qkv, query), dim);
   const HeadView head = view(*group.run, layer, group.kv_head);
   Query queries[kQueryRows];
   for (int query = 0; query < rows; ++query) {
     turn(kernels, own_layer, own_layer.query_norm, cell(qkv, query), group.row + token(query),
          own_layer.scale, queries[query].values);
     kernels.prepare_query(head, queries[query]);
-    for (int d = 0; d < dim; d += kLanes) __builtin_prefetch(cell(output, query) + d, 1);
+    prefetch_head(cell(output, query), dim);
   }
 
   // Spans are always folded from the first to the last, whichever threads computed them.

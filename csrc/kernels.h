@@ -22,11 +22,17 @@ static constexpr int first_seen(const Sight& sight, int row) {
 // Room for a strip at its most unpacked.
 static constexpr size_t strip_scratch_bytes(int columns) { return 48 * size_t(columns) + 32768; }
 
+// Where the caller will copy each token's outputs. They are far apart, so tiles fetch them.
+struct Destination {
+  const float* first;
+  size_t stride;
+};
+
 struct Kernels {
   // out[token][32] += a strip of `matrix` times the tokens. `input` is tiles of ActivationBlock for
   // blocks, rows of TrellisInput for mul1, and rows of floats otherwise.
   void (*multiply_strip)(const Matrix& matrix, int strip, const void* input, int tokens, float* out,
-                         uint8_t* scratch);
+                         Destination destination, uint8_t* scratch);
   // Writes every kTileTokens-th block of `out`, for weights of this format.
   void (*quantise_activations)(const float* row, int columns, const Format& format,
                                ActivationBlock* out);

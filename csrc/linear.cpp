@@ -164,11 +164,11 @@ void Linear::prepare(const Batch& batch) const {
 }
 
 void Linear::multiply(const Batch& batch, const Part& part, int strip, int first, int count,
-                      float* out, uint8_t* scratch) const {
+                      float* out, Destination destination, uint8_t* scratch) const {
   std::fill_n(out, count * kStripRows, 0.0f);
   for (size_t band = 0; band < part.bands.size(); ++band) {
     batch.device.kernels.multiply_strip(part.bands[band], strip, batch.form(part, band, first),
-                                        count, out, scratch);
+                                        count, out, destination, scratch);
   }
 }
 
@@ -204,8 +204,10 @@ void Linear::run_fused(const Batch& batch) const {
       batch, strips,
       [&](const Part& part, int strip, int first, int count, float* values, uint8_t* scratch) {
         const int row = strip * kStripRows, rows = lesser(kStripRows, part.rows - row);
+        const Destination destination{batch.output.row(first) + part.column + row,
+                                      size_t(Rows::stride_for(batch.output.width))};
         const auto biased_product = [&](const Part& of, float* out) {
-          multiply(batch, of, strip, first, count, out, scratch);
+          multiply(batch, of, strip, first, count, out, destination, scratch);
           for (int token = 0; !of.bias.empty() && token < count; ++token) {
             write_values(&of.bias[row], rows, Write::add, out + token * kStripRows);
           }
@@ -234,7 +236,8 @@ void Linear::run_by_rows(const Batch& batch, std::span<const Adapters* const> ad
   for_each_strip(
       batch, strips,
       [&](const Part& part, int strip, int first, int count, float* values, uint8_t* scratch) {
-        multiply(batch, part, strip, first, count, values, scratch);
+        multiply(batch, part, strip, first, count, values,
+                 {of(part, first) + strip * kStripRows, size_t(width)}, scratch);
         for (int token = 0; token < count; ++token) {
           write_values(values + token * kStripRows, kStripRows, Write::replace,
                        of(part, first + token) + strip * kStripRows);

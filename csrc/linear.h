@@ -50,7 +50,7 @@ class Linear {
   void plan_forms(Part& part);
   void prepare(const Batch& batch) const;
   void multiply(const Batch& batch, const Part& part, int strip, int first, int count, float* out,
-                uint8_t* scratch) const;
+                Destination destination, uint8_t* scratch) const;
   template <class Body>
   void for_each_strip(const Batch& batch, int strips, Body body) const;
   void finish(const Kernels& kernels, float* values, const float* gated_by, int count) const;

@@ -116,7 +116,9 @@ INLINE Codes join_words(const uint16_t* high, const uint16_t* low) {
 INLINE Codes shift_right(Codes codes, int bits) {
   return Codes(_mm256_srlv_epi32(__m256i(codes), _mm256_set1_epi32(bits)));
 }
-INLINE Codes widen_bytes(const uint8_t* bytes) { return Codes(_mm256_cvtepu8_epi16(load_16(bytes))); }
+INLINE Codes widen_bytes(const uint8_t* bytes) {
+  return Codes(_mm256_cvtepu8_epi16(load_16(bytes)));
+}
 
 // Keeps a sum in its register and in its order. Left alone, compilers regroup the additions into
 // trees that need more than 16 registers.

@@ -27,7 +27,9 @@ INLINE void write_offsets(ActivationBlock& block, int zero) {
 
 template <class Store, int Bits, int Tokens>
 [[gnu::noinline]] void integer_tile(const Tile& tile, Prefetcher ahead) {
-  const auto cell = [&](int token, int p) { return tile.out + token * kStripRows + p * kPanelRows; };
+  const auto cell = [&](int token, int p) {
+    return tile.out + token * kStripRows + p * kPanelRows;
+  };
   Vec totals[Tokens][2];
   UNROLL for (int token = 0; token < Tokens; ++token) {
     UNROLL for (int p = 0; p < 2; ++p) totals[token][p] = load(cell(token, p));

@@ -86,7 +86,9 @@ INLINE Codes join_words(const uint16_t* high, const uint16_t* low) {
   const __m512i both = _mm512_inserti64x4(_mm512_castsi256_si512(load_32(high)), load_32(low), 1);
   return Codes(_mm512_permutexvar_epi16(__m512i(in_turn), both));
 }
-INLINE Codes widen_bytes(const uint8_t* bytes) { return Codes(_mm512_cvtepu8_epi16(load_32(bytes))); }
+INLINE Codes widen_bytes(const uint8_t* bytes) {
+  return Codes(_mm512_cvtepu8_epi16(load_32(bytes)));
+}
 INLINE Codes shift_right(Codes codes, int bits) {
   return Codes(_mm512_srlv_epi32(__m512i(codes), _mm512_set1_epi32(bits)));
 }

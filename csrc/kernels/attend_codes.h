@@ -94,8 +94,10 @@ class CodeProducts {
 
   void finish(int row, int head_dim) {
     float* out = out_.values + row * head_dim;
-    for (int i = 0; i < head_dim; i += kCodeLanes) store_sums(out + i, *reinterpret_cast<Sums*>(out + i));
-    for (int i = 0; i < head_dim; i += kLanes) store(out + i, mul(load(out + i), splat(steps_[row])));
+    for (int i = 0; i < head_dim; i += kCodeLanes)
+      store_sums(out + i, *reinterpret_cast<Sums*>(out + i));
+    for (int i = 0; i < head_dim; i += kLanes)
+      store(out + i, mul(load(out + i), splat(steps_[row])));
   }
 
  private:

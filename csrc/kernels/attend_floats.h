@@ -33,9 +33,8 @@ class FloatProducts {
       Vec sums[Rows][kWidth];
       for_each_cell(sums, [](Vec& sum, int, int) { sum = splat(0.0f); });
       multiply_add(sums, queries->values, sizeof(Query) / sizeof(float), keys.head_dim,
-                   [&](int d, int c) INLINE_LAMBDA {
-                     return read(keys, d * kVectors + start + c, start + c);
-                   });
+                   [&](int d, int c)
+                       INLINE_LAMBDA { return read(keys, d * kVectors + start + c, start + c); });
       for_each_cell(sums, [&](Vec& sum, int row, int c) {
         store(scores + row * kScoreStride + (start + c) * kLanes, sum);
       });
@@ -46,7 +45,8 @@ class FloatProducts {
   void weigh(const Scored& span) {
     for (int row = 0; row < span.rows; ++row) {
       float *scores = scores_ + row * kScoreStride, *first = scores + span.skipped;
-      out_.total[row] = exponentiate(first, span.ends[row] - span.skipped, out_.peak[row], 1, first);
+      out_.total[row] =
+          exponentiate(first, span.ends[row] - span.skipped, out_.peak[row], 1, first);
       for (int i = span.ends[row]; i < span.length; ++i) scores[i] = 0.0f;
     }
   }
@@ -59,11 +59,13 @@ class FloatProducts {
     across_columns<tile_width(Rows, 4, kVecRegisters)>(vectors, [&]<int Width>(int start) {
       float* out = out_.values + first_row * dim + start * kLanes;
       Vec sums[Rows][Width];
-      for_each_cell(sums, [&](Vec& sum, int row, int c) { sum = load(out + row * dim + c * kLanes); });
+      for_each_cell(sums,
+                    [&](Vec& sum, int row, int c) { sum = load(out + row * dim + c * kLanes); });
       multiply_add(sums, weights, kScoreStride, tokens, [&](int token, int c) INLINE_LAMBDA {
         return read(values, token * vectors + start + c, c);
       });
-      for_each_cell(sums, [&](Vec& sum, int row, int c) { store(out + row * dim + c * kLanes, sum); });
+      for_each_cell(sums,
+                    [&](Vec& sum, int row, int c) { store(out + row * dim + c * kLanes, sum); });
     });
   }
 

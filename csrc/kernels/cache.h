@@ -62,7 +62,8 @@ INLINE void store_code(uint8_t* half, unsigned element, int code) {
   } else {
     code += zero_point(Bits);
     set_field(half[nibbles_offset<Bits>(vector) + place], vector % 2 * 4, 15, code);
-    if (Bits == 6) set_field(half[crumbs_offset<Bits>(vector) + place], vector % 4 * 2, 3, code >> 4);
+    if (Bits == 6)
+      set_field(half[crumbs_offset<Bits>(vector) + place], vector % 4 * 2, 3, code >> 4);
   }
 }
 
@@ -117,8 +118,8 @@ float quantise_to_words(const float* vector, int head_dim, int16_t* codes) {
     squares = fma(load(vector + i), load(vector + i), squares);
   }
   const Vec length = splat(__builtin_sqrtf(first(sum_lanes(squares))));
-  const Vec least = max(mul(max_lanes(extent), splat(1 / kLargestWord)),
-                        mul(length, splat(1.0f / 46300)));
+  const Vec least =
+      max(mul(max_lanes(extent), splat(1 / kLargestWord)), mul(length, splat(1.0f / 46300)));
   const float above = first(max(splat(1e-15f), least)) * (1 + 1.0f / 128);
   const float scale = __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, above) & 0xffff0000);
   for (int i = 0; i < head_dim; i += kLanes) {
@@ -193,15 +194,17 @@ void store_token(const HeadView& head, int position, const float* key, const flo
     store_vector<Type>(keys, key, dim, token, [=](int d) -> unsigned {
       return is_coded(Type) ? paired_element(token, d, dim) : d * kPageTokens + token;
     });
-    store_vector<Type>(keys + cache_half_bytes(Type, dim), value, dim, token, [=](int d) -> unsigned {
-      return is_coded(Type) ? paired_element(d, token, kPageTokens) : token * dim + d;
-    });
+    store_vector<Type>(
+        keys + cache_half_bytes(Type, dim), value, dim, token, [=](int d) -> unsigned {
+          return is_coded(Type) ? paired_element(d, token, kPageTokens) : token * dim + d;
+        });
   });
 }
 
 void prepare_query(const HeadView& head, Query& query) {
   if (is_rotated(head.type)) rotate(query.values, head.head_dim);
-  if (is_coded(head.type)) query.scale = quantise_to_words(query.values, head.head_dim, query.codes);
+  if (is_coded(head.type))
+    query.scale = quantise_to_words(query.values, head.head_dim, query.codes);
 }
 
 }  // namespace

@@ -114,7 +114,7 @@ void add_centres(const Tile& tile, float* out) {
 // The centres are summed apart from the rest, so that the size of a chunk changes no bit.
 template <int Steps, int Bits>
 void multiply_grouped(const Matrix& matrix, const uint8_t* strip, const ActivationBlock* input,
-                      int tokens, float* out, uint8_t* scratch) {
+                      int tokens, float* out, Destination destination, uint8_t* scratch) {
   using Block = Unpacked<Steps>::Block;
   constexpr int kWidth = 4 * Steps;
   static_assert(2 * sizeof(Block) <= strip_scratch_bytes(kWidth) - strip_scratch_bytes(0));
@@ -128,6 +128,7 @@ void multiply_grouped(const Matrix& matrix, const uint8_t* strip, const Activati
 
   for (int first = 0; first < tokens; first += kTileTokens) {
     const int count = lesser(kTileTokens, tokens - first);
+    prefetch_tokens(destination, first, count);
     alignas(kLineBytes) float centres[kTileTokens * kStripRows];
     for (int i = 0; i < count * kStripRows; i += kLanes) store(centres + i, splat(0.0f));
     for (int start = 0; start < columns; start += chunk) {

@@ -21,9 +21,10 @@ void unpack_strip(const uint8_t* strip, int blocks, uint8_t* __restrict out) {
 }
 
 template <int Stored, int Bits>
-void run_tiles(Tile tile, int tokens, Prefetcher ahead) {
+void run_tiles(Tile tile, int tokens, Prefetcher ahead, Destination destination) {
   for (int first = 0; first < tokens; first += kTileTokens) {
     with_constant<kTileTokens>(lesser(kTileTokens, tokens - first), [&]<int Tokens>() {
+      prefetch_tokens(destination, first, Tokens);
       integer_tile<Direct<Stored>, Bits, Tokens>(tile, ahead);
     });
     ahead.next += 2 * tile.blocks * ahead.stride;
@@ -34,7 +35,7 @@ void run_tiles(Tile tile, int tokens, Prefetcher ahead) {
 
 template <int Bits>
 void multiply_direct(const Matrix& matrix, const uint8_t* strip, const ActivationBlock* input,
-                     int tokens, float* out, uint8_t* scratch) {
+                     int tokens, float* out, Destination destination, uint8_t* scratch) {
   const int tiles = ceil_div(tokens, kTileTokens);
   Tile tile{strip, input, matrix.columns / kBlock, out};
   // A tile advances the prefetcher once for each block of each panel. A lone tile keeps just ahead
@@ -46,10 +47,10 @@ void multiply_direct(const Matrix& matrix, const uint8_t* strip, const Activatio
     if (tiles >= kUnpackFromTiles) {
       unpack_strip<Bits>(strip, tile.blocks, scratch);
       tile.weights = scratch;
-      return run_tiles<8, kNarrow>(tile, tokens, ahead);
+      return run_tiles<8, kNarrow>(tile, tokens, ahead, destination);
     }
   }
-  run_tiles<Bits, Bits>(tile, tokens, ahead);
+  run_tiles<Bits, Bits>(tile, tokens, ahead, destination);
 }
 
 auto block_multiplier(const Format& format) {
@@ -69,7 +70,7 @@ auto trellis_multiplier(Codebook codebook) {
 }
 
 void multiply_strip(const Matrix& matrix, int index, const void* input, int tokens, float* out,
-                    uint8_t* scratch) {
+                    Destination destination, uint8_t* scratch) {
   const int columns = matrix.columns;
   const uint8_t* strip = matrix.data + index * strip_bytes(matrix.format, columns);
   const float* floats = static_cast<const float*>(input);
@@ -81,8 +82,9 @@ void multiply_strip(const Matrix& matrix, int index, const void* input, int toke
     case Layout::bf16:
       return multiply_floats<Layout::bf16>(strip, columns, floats, columns, tokens, out);
     case Layout::blocks:
-      return block_multiplier(matrix.format)(
-          matrix, strip, static_cast<const ActivationBlock*>(input), tokens, out, scratch);
+      return block_multiplier(matrix.format)(matrix, strip,
+                                             static_cast<const ActivationBlock*>(input), tokens,
+                                             out, destination, scratch);
     case Layout::trellis:
       trellis_multiplier(matrix.format.codebook)(matrix, strip, input, tokens, out, scratch);
       return put_rows_in_order(out, tokens);

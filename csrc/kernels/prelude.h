@@ -36,6 +36,13 @@ struct Prefetcher {
   }
 };
 
+INLINE void prefetch_tokens(Destination destination, int first, int count) {
+  for (int token = first; token < first + count; ++token) {
+    __builtin_prefetch(destination.first + token * destination.stride);
+    __builtin_prefetch(destination.first + token * destination.stride + kLanes);
+  }
+}
+
 struct Tile {
   const uint8_t* weights;  // A strip.
   const ActivationBlock* input;

@@ -103,7 +103,8 @@ constexpr int tile_width(int rows, int most, int registers) {
   return most > 1 && rows * most > registers ? tile_width(rows, most / 2, registers) : most;
 }
 
-// Calls body<width>(first) until `count` columns are covered, Width at a time while that many remain.
+// Calls body<width>(first) until `count` columns are covered, Width at a time while that many
+// remain.
 template <int Width, class Body>
 INLINE void across_columns(int count, Body body) {
   int first = 0;

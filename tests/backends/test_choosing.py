@@ -62,6 +62,11 @@ def test_refusals(backend, options, message):
         chosen(backend, **options)
 
 
+async def test_a_cache_mode_that_torch_lacks(tiny):
+    with pytest.raises(tailrace.StartupError, match="q16 is for the native backend"):
+        await tailrace.Engine(tiny, backend="torch", device="cpu", cache_mode="q16").start()
+
+
 @pytest.mark.parametrize("split", [[-1], [float("nan")], "8,8", [1] * 65])
 def test_a_split_must_be_amounts(split):
     with pytest.raises(tailrace.StartupError, match="gpu_split"):

@@ -169,9 +169,11 @@ def test_a_model_is_what_its_encoder_meant(tmp_path, backend, family, encode, co
 
 
 @pytest.mark.parametrize("family", ["qwen2", "mixtral"])
-def test_the_trellis_kernels_agree_with_the_reader(tmp_path, backend, family):
+@pytest.mark.parametrize(("books", "most"), [(["3inst", "mcg"], 0.002), (["mul1"], 0.03)])
+def test_the_trellis_kernels_agree_with_the_reader(tmp_path, backend, family, books, most):
+    """mul1 rounds its input to 8 bits."""
     save_family(tmp_path, family, **SHAPE | {"tie_word_embeddings": True, "num_hidden_layers": 4})
-    encode = encoders.random_exl3([1, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8])
+    encode = encoders.random_exl3([1, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8], books)
     encoders.encode_model(
         tmp_path, folder := tmp_path / "out", encode, {"quant_method": "exl3"}, head=True
     )
@@ -182,7 +184,7 @@ def test_the_trellis_kernels_agree_with_the_reader(tmp_path, backend, family):
     )
     expected = our_logits(Model(Source(folder, "f32"), backend, "f32", 3), TOKENS)
     whole = our_logits(model := Model(source, backend, "f32", 3), TOKENS)
-    assert np.median(np.abs(whole - expected)) < 0.002 * expected.std()
+    assert np.median(np.abs(whole - expected)) < most * expected.std()
     assert np.array_equal(our_logits(model, TOKENS, [1, 2, 6, 7, 54]), whole)
 
 

@@ -20,7 +20,7 @@ def whole(model):
 
 @pytest.mark.parametrize(
     ("weights", "cache"),
-    [("q8", "f16"), ("q4", "q4"), ("q6", "q6"), ("bf16", "q8"), ("f32", "f32")],
+    [("q8", "q16"), ("q4", "q4"), ("q6", "q6"), ("bf16", "q8"), ("f32", "f16")],
 )
 def test_batch_chunks_cache_and_threads(real_folder, backend, weights, cache):
     source = Source(real_folder, weights)
@@ -45,13 +45,13 @@ def test_batch_chunks_cache_and_threads(real_folder, backend, weights, cache):
 def test_instruction_sets_on_real_weights(real_folder, weights):
     source, run = Source(real_folder, weights), Run(TOKENS[:20], 0, [0], 2)
     *others, best = (Backend(2, name) for name in _native.instruction_sets())
-    expected = Model(source, best, "f16", 1).forward([run])
+    expected = Model(source, best, "q16", 1).forward([run])
     for other in others:
-        assert np.array_equal(Model(source, other, "f16", 1).forward([run]), expected)
+        assert np.array_equal(Model(source, other, "q16", 1).forward([run]), expected)
 
 
 def test_an_abandoned_batch_leaves_no_trace(real_folder, backend):
-    model = Model(Source(real_folder, "q8"), backend, "f16", 30)
+    model = Model(Source(real_folder, "q8"), backend, "q16", 30)
     expected = whole(model)
     model.begin([Run(TOKENS[::-1], 0, OWN, 1)])
     assert not any(model.advance(0) for _ in range(9))
@@ -73,4 +73,4 @@ def test_an_abandoned_batch_leaves_no_trace(real_folder, backend):
 )
 def test_native_code_refuses_a_batch_that_would_leave_its_memory(tiny, backend, run):
     with pytest.raises(ValueError, match=r"must|no such"):
-        Model(Source(tiny, "q8"), backend, "f16", 20).forward([run])
+        Model(Source(tiny, "q8"), backend, "q16", 20).forward([run])

@@ -1,5 +1,7 @@
 """`transformers` is the oracle."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from tailrace.models import quality
 from tailrace.models.model import Model
 from tailrace.models.source import Source
 from tailrace.text.tokenizer import Tokenizer
+from tests.support.families import save_family
 from tests.support.models import REAL, oracle_logits, save_random
 
 TEXT = (
@@ -85,9 +88,10 @@ def test_bf16_weights_lose_nothing_of_a_bf16_checkpoint(tmp_path, backend):
 @pytest.mark.parametrize(
     ("weights", "cache", "most"),
     [
-        ("q8", "f16", 0.005),
-        ("q6", "f16", 0.025),
+        ("q8", "q16", 0.005),
+        ("q6", "q16", 0.025),
         ("q4", "f16", 0.25),
+        ("bf16", "q16", 0.00002),
         ("bf16", "q8", 0.002),
         ("bf16", "q6", 0.02),
         ("bf16", "q4", 0.3),
@@ -98,6 +102,22 @@ def test_quantising_stays_close(real_folder, backend, vocabulary, weights, cache
     exact = Model(Source(real_folder, "f32"), backend, "f32", 4)
     model = Model(Source(real_folder, weights), backend, cache, 4)
     assert 0 < quality.measure(model, exact, iter([window])).kl_divergence < most
+
+
+@pytest.mark.parametrize("shape", ["one dimension", "every dimension"])
+def test_the_largest_sums_of_a_16_bit_cache_do_not_overflow(tmp_path, backend, shape):
+    """Queries point along their keys, and a whole span of like values has even weights."""
+    oracle = save_family(tmp_path, "qwen2", max_position_embeddings=512, use_sliding_window=False)
+    for name, values in oracle.state_dict().items():
+        if re.search(r"[qkv]_proj.bias", name):
+            heads = values.view(-1, oracle.model.layers[0].self_attn.head_dim)
+            heads[:, -1 if shape == "one dimension" else slice(None)] = 6
+        elif re.search(r"[qkv]_proj.weight", name):
+            values /= 100
+    oracle.save_pretrained(tmp_path)
+    tokens = [7, 9] * 150
+    found = logits_of(tmp_path, backend, tokens, cache="q16")
+    assert np.abs(found - oracle_logits(oracle, tokens)).max() < 2e-3
 
 
 @pytest.mark.parametrize("kind", ["q8", "q6", "q4"])

@@ -119,9 +119,10 @@ def test_a_layer_is_its_matrix_on_every_set_and_in_any_batch(weight, count, gene
     if weight.input_factors is None:  # 8-bit inputs each stray by about a hundredth.
         share = 0.1 if isinstance(weight.bands[0].layout, Blocks) else 1e-4
         error = share * np.linalg.norm(matrix, axis=1)
-    else:  # The kernels leave out a codebook's last rounding.
+    else:  # The kernels leave out a codebook's last rounding, and mul1 has 8-bit inputs too.
+        share = 0.05 if weight.bands[0].layout.codebook == "mul1" else 0.005
         spread = np.linalg.norm(weight.input_factors[: weight.columns])
-        error = 0.005 * spread * np.abs(weight.output_factors[: weight.rows])
+        error = share * spread * np.abs(weight.output_factors[: weight.rows])
     assert (np.abs(whole - inputs @ matrix.T) <= error).all()
     assert np.array_equal(
         product(BEST, weight, inputs, np.array_split(tokens, min(count, 4))), whole
@@ -157,7 +158,7 @@ def configs(draw):
 @given(
     configs(),
     st.sampled_from(["f32", "q8", "q4"]),
-    st.sampled_from(["f32", "f16", "q8", "q6", "q4"]),
+    st.sampled_from(["f32", "f16", "q16", "q8", "q6", "q4"]),
     st.lists(st.sampled_from([1, 2, 7, 40, 230]), min_size=2, max_size=4, unique=True),
     generators,
 )
