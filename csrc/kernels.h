@@ -30,13 +30,13 @@ struct Destination {
 
 struct Kernels {
   // out[token][32] += a strip of `matrix` times the tokens. `input` is tiles of ActivationBlock for
-  // blocks, rows of TrellisInput for mul1, and rows of floats otherwise.
+  // blocks, rows of TrellisInput for a trellis, and rows of floats otherwise.
   void (*multiply_strip)(const Matrix& matrix, int strip, const void* input, int tokens, float* out,
                          Destination destination, uint8_t* scratch);
   // Writes every kTileTokens-th block of `out`, for weights of this format.
   void (*quantise_activations)(const float* row, int columns, const Format& format,
                                ActivationBlock* out);
-  void (*quantise_for_mul1)(const float* row, int columns, TrellisInput* out);
+  void (*prepare_for_trellis)(const float* row, int columns, Codebook codebook, TrellisInput* out);
   // Quantises [32 columns][16 rows] in place to signed codes, and writes 16 f16 scales.
   void (*quantise_weights)(float* block, int bits, uint16_t* scales);
 

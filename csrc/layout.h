@@ -136,17 +136,13 @@ struct alignas(16) ActivationBlock {
   };
 };
 
-// Input to the codebook mul1, whose weights are whole numbers. A row of it is a run of these.
+// A row of input to a trellis is a run of these. Values are [column of a tile][tile].
 struct TrellisInput {
-  int32_t repeated[kHadamardSpan];  // Each code, as the set's `add_byte_products` takes it.
-  float codes[kHadamardSpan];
-  float scale, offset;  // product = scale * sum(code * sum of the hash's bytes) + offset
+  float values[kHadamardSpan];      // For mul1, 8-bit codes.
+  int32_t repeated[kHadamardSpan];  // Each of those, as the set's `add_byte_products` takes it.
+  float scale, offset;              // Of the sum of products.
   float padding[kLanes - 2];
 };
-
-static constexpr bool is_mul1(const Format& format) {
-  return format.layout == Layout::trellis && format.codebook == Codebook::mul1;
-}
 
 // ---- The cache ----
 //

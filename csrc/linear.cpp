@@ -12,9 +12,10 @@ constexpr int kLeastBlockTiles = 8;
 constexpr size_t kTaskBytes = 16 << 10;  // Weights worth the cost of claiming a task.
 
 bool takes_codes(const Matrix& band) { return band.format.layout == Layout::blocks; }
+bool is_trellis(const Matrix& band) { return band.format.layout == Layout::trellis; }
 
 size_t token_bytes(const Matrix& band) {
-  if (is_mul1(band.format)) return band.columns / kHadamardSpan * sizeof(TrellisInput);
+  if (is_trellis(band)) return band.columns / kHadamardSpan * sizeof(TrellisInput);
   return takes_codes(band) ? band.columns / block_columns(band.format) * sizeof(ActivationBlock)
                            : band.columns * sizeof(float);
 }
@@ -22,7 +23,7 @@ size_t token_bytes(const Matrix& band) {
 bool takes_same_input(const Segment& one, const Segment& other) {
   const auto plain = [](const Segment& s) {
     return s.bands.size() == 1 && s.order.empty() && s.input_factors.empty() &&
-           !is_mul1(s.bands[0].format);
+           !is_trellis(s.bands[0]);
   };
   const auto form = [](const Matrix& band) {
     const Format& f = band.format;
@@ -38,7 +39,7 @@ int check(const Segment& s) {
   int64_t columns = 0;
   for (const Matrix& band : s.bands) {
     require(band.rows == s.bands[0].rows, "a segment's bands must be of one height");
-    require(band.format.layout != Layout::trellis || s.bands.size() == 1, "a trellis stands alone");
+    require(!is_trellis(band) || s.bands.size() == 1, "a trellis stands alone");
     columns += band.columns;
   }
   const auto fits = [](const std::vector<float>& factors, int64_t stored, int size) {
@@ -152,9 +153,9 @@ void Linear::prepare(const Batch& batch) const {
           const int slot = token % kTileTokens;
           auto* tile = reinterpret_cast<ActivationBlock*>(batch.form(part, index, token - slot));
           kernels.quantise_activations(row, band.columns, band.format, tile + slot);
-        } else if (is_mul1(band.format)) {
+        } else if (is_trellis(band)) {
           auto* chunks = reinterpret_cast<TrellisInput*>(batch.form(part, index, token));
-          kernels.quantise_for_mul1(row, band.columns, chunks);
+          kernels.prepare_for_trellis(row, band.columns, band.format.codebook, chunks);
         } else {
           std::memcpy(batch.form(part, index, token), row, token_bytes(band));
         }

@@ -98,12 +98,6 @@ INLINE Vec swap(Vec v) {
   }
 }
 
-using Hashes = Words;
-
-INLINE Hashes multiply_high(Hashes words, uint16_t factor) {
-  return Hashes(_mm256_mulhi_epu16(__m256i(words), _mm256_set1_epi16(int16_t(factor))));
-}
-
 using Codes = uint32_t __attribute__((vector_size(32)));
 
 INLINE Codes look_up(const uint8_t* table, Codes codes) {
@@ -112,6 +106,9 @@ INLINE Codes look_up(const uint8_t* table, Codes codes) {
 INLINE Codes join_words(const uint16_t* high, const uint16_t* low) {
   return Codes(_mm256_cvtepu16_epi32(load_16(high))) << 16 |
          Codes(_mm256_cvtepu16_epi32(load_16(low)));
+}
+INLINE Codes scale_low_words(Codes pairs, int16_t factor) {
+  return Codes(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi32(uint16_t(factor))));
 }
 INLINE Codes shift_right(Codes codes, int bits) {
   return Codes(_mm256_srlv_epi32(__m256i(codes), _mm256_set1_epi32(bits)));

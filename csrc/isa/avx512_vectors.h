@@ -69,12 +69,6 @@ INLINE Vec swap(Vec v) {
   }
 }
 
-using Hashes = uint16_t __attribute__((vector_size(64)));
-
-INLINE Hashes multiply_high(Hashes words, uint16_t factor) {
-  return Hashes(_mm512_mulhi_epu16(__m512i(words), _mm512_set1_epi16(int16_t(factor))));
-}
-
 using Codes = uint32_t __attribute__((vector_size(64)));
 
 INLINE Codes look_up(const uint8_t* table, Codes codes) {
@@ -88,6 +82,9 @@ INLINE Codes join_words(const uint16_t* high, const uint16_t* low) {
 }
 INLINE Codes widen_bytes(const uint8_t* bytes) {
   return Codes(_mm512_cvtepu8_epi16(load_32(bytes)));
+}
+INLINE Codes scale_low_words(Codes pairs, int16_t factor) {
+  return Codes(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi32(uint16_t(factor))));
 }
 INLINE Codes shift_right(Codes codes, int bits) {
   return Codes(_mm512_srlv_epi32(__m512i(codes), _mm512_set1_epi32(bits)));

@@ -106,15 +106,8 @@ INLINE Codes add_pair_products(Codes sums, Codes pairs, int32_t pair) {
   return Codes(vmlal_lane_s16(half, vshrn_n_s32(int32x4_t(pairs), 16), both, 1));
 }
 
-using Hashes = Words;
-
-INLINE Words multiply_high(Words words, uint16_t factor) {
-  auto both = __builtin_bit_cast(uint16x8x2_t, words);
-  for (uint16x8_t& half : both.val) {
-    half = vuzp2q_u16(vreinterpretq_u16_u32(vmull_n_u16(vget_low_u16(half), factor)),
-                      vreinterpretq_u16_u32(vmull_high_n_u16(half, factor)));
-  }
-  return __builtin_bit_cast(Words, both);
+INLINE Codes scale_low_words(Codes pairs, int16_t factor) {
+  return Codes(vmull_n_s16(vmovn_s32(int32x4_t(pairs)), factor));
 }
 
 }  // namespace

@@ -1,6 +1,4 @@
 // The reference: what each primitive means, in plain C++. The other sets must match it bit for bit.
-#pragma GCC diagnostic ignored "-Wpsabi"  // Words never leave this file.
-
 #include <cmath>
 
 #include "../half.h"
@@ -114,11 +112,8 @@ Codes add_pair_products(Codes sums, Codes pairs, int32_t pair) {
   return sums;
 }
 
-using Hashes = Words;
-
-Words multiply_high(Words words, uint16_t factor) {
-  for (int i = 0; i < kLanes; ++i) words[i] = uint16_t(uint32_t(words[i]) * factor >> 16);
-  return words;
+Codes scale_low_words(Codes pairs, int16_t factor) {
+  return add_pair_products(Codes{}, pairs, uint16_t(factor));
 }
 
 }  // namespace

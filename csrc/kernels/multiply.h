@@ -64,9 +64,9 @@ auto block_multiplier(const Format& format) {
 }
 
 auto trellis_multiplier(Codebook codebook) {
-  if (codebook == Codebook::mul1) return multiply_mul1;
-  return codebook == Codebook::mcg ? multiply_halves<Codebook::mcg>
-                                   : multiply_halves<Codebook::three_inst>;
+  if (codebook == Codebook::mul1) return multiply_trellis<Codebook::mul1>;
+  return codebook == Codebook::mcg ? multiply_trellis<Codebook::mcg>
+                                   : multiply_trellis<Codebook::three_inst>;
 }
 
 void multiply_strip(const Matrix& matrix, int index, const void* input, int tokens, float* out,
@@ -86,8 +86,8 @@ void multiply_strip(const Matrix& matrix, int index, const void* input, int toke
                                              static_cast<const ActivationBlock*>(input), tokens,
                                              out, destination, scratch);
     case Layout::trellis:
-      trellis_multiplier(matrix.format.codebook)(matrix, strip, input, tokens, out, scratch);
-      return put_rows_in_order(out, tokens);
+      return trellis_multiplier(matrix.format.codebook)(
+          matrix, strip, static_cast<const TrellisInput*>(input), tokens, out, scratch);
   }
 }
 

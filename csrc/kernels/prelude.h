@@ -3,7 +3,6 @@
 //   Vec             16 floats, with the operations that isa/scalar.cpp defines plainly
 //   kVecRegisters   how many Vec sums fit in registers beside their operands
 //   Codes           a register of 32-bit lanes, with the operations that follow it in scalar.cpp
-//   Hashes          16 or 32 words, with `multiply_high`
 //   integer_tile    a strip of quantised weights times up to six tokens, over kernels/stores.h
 //
 // and ends with kernels/table.h. Those files call no template or inline function of the standard
@@ -49,8 +48,6 @@ struct Tile {
   int blocks;
   float* out;  // [token][32], which it adds to.
 };
-
-using Words = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 INLINE int32_t load_word(const void* bytes) {
   int32_t word;

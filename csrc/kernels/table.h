@@ -8,8 +8,6 @@
 #include "quantise.h"
 #include "floats.h"
 #include "trellis.h"
-#include "trellis_halves.h"
-#include "trellis_mul1.h"
 #include "grouped.h"
 #include "multiply.h"
 #include "cache.h"
@@ -24,7 +22,7 @@ namespace {
 constexpr Kernels kTable{
     .multiply_strip = multiply_strip,
     .quantise_activations = quantise_activations,
-    .quantise_for_mul1 = quantise_for_mul1,
+    .prepare_for_trellis = prepare_for_trellis,
     .quantise_weights = quantise_weights,
     .normalise = normalise,
     .activate = activate,

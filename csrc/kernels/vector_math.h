@@ -11,11 +11,12 @@ constexpr float kInfinity = __builtin_inff();
 
 constexpr int kCodeLanes = sizeof(Codes) / 4, kCodeParts = kLanes / kCodeLanes;
 
+using SignedCodes = int32_t __attribute__((vector_size(sizeof(Codes))));
+
 // Signed sums, as floats.
-INLINE void store_sums(float* out, Codes sums) {
-  using Signed = int32_t __attribute__((vector_size(sizeof(Codes))));
+INLINE void store_sums(void* out, Codes sums) {
   using Reals = float __attribute__((vector_size(sizeof(Codes))));
-  const Reals reals = __builtin_convertvector(Signed(sums), Reals);
+  const Reals reals = __builtin_convertvector(SignedCodes(sums), Reals);
   __builtin_memcpy(out, &reals, sizeof reals);
 }
 

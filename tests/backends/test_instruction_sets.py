@@ -38,7 +38,6 @@ def test_a_processor_without_avx_never_meets_it():
     assert checked_sets(qemu, "-cpu", "Nehalem", build("host", "conformance")) == ["scalar"]
 
 
-@pytest.mark.skipif("avx512" in _native.instruction_sets(), reason="it runs natively here")
 def test_avx512_over_simde():
     need(Path("/usr/include/simde").exists(), "libsimde-dev")
     assert checked_sets(build("host", "conformance_emulated")) == ["avx512"]
