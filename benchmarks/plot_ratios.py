@@ -17,7 +17,7 @@ for column, model in enumerate(models):
     axes.bar_label(axes.bar(places, ratios, 0.2, label=model.strip()), fmt="%.1f", fontsize=8)
 axes.axhline(1, color="black", linewidth=1)
 axes.set_xticks(range(len(rows)), [row[0].strip() for row in rows])
-axes.set(ylabel="times llama.cpp's speed", title="SmolLM2 on two Skylake cores (AVX-512, no VNNI)")
+axes.set(ylabel="times llama.cpp's speed", title="SmolLM2 on two Zen 4 cores (AVX-512 VNNI)")
 axes.spines[["top", "right"]].set_visible(False)
 axes.legend(frameon=False, ncols=len(models), loc="upper right")
 axes.margins(y=0.2)
