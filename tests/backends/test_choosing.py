@@ -35,6 +35,7 @@ def four_cards(monkeypatch, driver):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(free))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda name: (free[name], 0))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda name: (8, 6))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "compute_100"])
     return free
 
 
@@ -114,6 +115,26 @@ def test_an_old_card_beside_newer_ones_is_left_out(backend, monkeypatch, four_ca
     found, (warning,) = chosen(backend)
     assert (found.level, "cuda:0 stays out" in warning) == ("graphs", True)
     assert chosen(backend, gpu_split=(4, 4))[0].level == "plain"
+
+
+def test_a_card_that_torch_was_not_built_for_is_left_out(backend, monkeypatch, four_cards):
+    cards = {"cuda:0": (8, 9), "cuda:1": (9, 0), "cuda:2": (12, 0), "cuda:3": (7, 0)}
+    monkeypatch.setattr(torch.cuda, "get_device_capability", cards.get)
+    found, (warning,) = chosen(backend)
+    assert found.level == "graphs"
+    assert "for cuda:1 (compute capability 9.0) and cuda:3 (compute capability 7.0)," in warning
+    assert chosen(backend, gpu_split=(4, 0, 4))[1] == []
+    with pytest.raises(tailrace.StartupError, match=r"no kernels for cuda:1 .* 0 in gpu_split"):
+        chosen(backend, gpu_split=(4, 4))
+
+
+def test_with_only_such_cards_the_cpu_computes(backend, monkeypatch, four_cards):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda name: (6, 1))
+    found, (warning,) = chosen(backend)
+    assert found is None
+    assert "no kernels for cuda:0 (compute capability 6.1)" in warning
+    with pytest.raises(tailrace.StartupError, match=r"no kernels .* or use the device cpu"):
+        chosen(backend, device="cuda")
 
 
 def test_the_cache_is_sized_from_the_cards_free_memory(backend, four_cards):

@@ -94,6 +94,24 @@ def test_our_own_formats_and_each_cache_mode(compute, wide, weights, cache, most
     assert most / 10 < (found - expected).std() / expected.std() < most
 
 
+@pytest.mark.parametrize(
+    "run",
+    [
+        Run([VOCABULARY], 0, [0], 1),
+        Run([-1], 0, [0], 1),
+        Run([1], 32, [0], 1),
+        Run([1], -1, [0], 1),
+        Run([1], 0, [20], 1),
+        Run([1], 0, [0], 2),
+        Run([], 0, [0], 0),
+        Run([1] * 513, 0, list(range(20)), 1),
+    ],
+)
+def test_a_batch_that_would_leave_its_memory_is_refused(compute, wide, run):
+    with pytest.raises(ValueError, match=r"must|no such"):
+        Model(Source(wide[0], "f32"), compute, "f32", 20).forward([run])
+
+
 def test_an_adapter_on_one_row_of_a_batch_after_an_abandoned_step(compute, tmp_path):
     base = save_family(tmp_path, "qwen2")
     plain = oracle_logits(base, TOKENS)

@@ -56,21 +56,3 @@ def test_an_abandoned_batch_leaves_no_trace(real_folder, backend):
     model.begin([Run(TOKENS[::-1], 0, OWN, 1)])
     assert not any(model.advance(0) for _ in range(9))
     assert np.array_equal(whole(model), expected)
-
-
-@pytest.mark.parametrize(
-    "run",
-    [
-        Run([49152], 0, [0], 1),
-        Run([-1], 0, [0], 1),
-        Run([1], 32, [0], 1),
-        Run([1], -1, [0], 1),
-        Run([1], 0, [20], 1),
-        Run([1], 0, [0], 2),
-        Run([], 0, [0], 0),
-        Run([1] * 513, 0, list(range(20)), 1),
-    ],
-)
-def test_native_code_refuses_a_batch_that_would_leave_its_memory(tiny, backend, run):
-    with pytest.raises(ValueError, match=r"must|no such"):
-        Model(Source(tiny, "q8"), backend, "q16", 20).forward([run])

@@ -57,10 +57,8 @@ def _wants_torch(options: Options, warn: Callable[[str], None]) -> bool:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     if insists:
         return True
-    import torch
+    from tailrace.backends.pytorch.devices import has_cuda, why_no_cuda
 
-    from tailrace.backends.pytorch.devices import why_no_cuda
-
-    if not (usable := torch.cuda.is_available()):
+    if not (usable := has_cuda()):
         warn(f"There is an NVIDIA driver, but the CPU computes: {why_no_cuda()}.")
     return usable

@@ -149,21 +149,3 @@ def test_an_adapter_harms_no_other_row_and_goes_with_its_object():
     del adapter
     model.forward([innocent])
     assert tensors_of_rank_4() <= before
-
-
-@pytest.mark.parametrize(
-    "run",
-    [
-        Run([200], 0, [0], 1),
-        Run([-1], 0, [0], 1),
-        Run([1], 32, [0], 1),
-        Run([1], -1, [0], 1),
-        Run([1], 0, [PAGES], 1),
-        Run([1], 0, [0], 2),
-        Run([], 0, [0], 0),
-        Run([1] * 513, 0, [0] * 20, 1),
-    ],
-)
-def test_a_batch_that_would_leave_its_memory_is_refused(run):
-    with pytest.raises(ValueError, match=r"must|no such"):
-        Model(SOURCES["experts"], torch_backend(), "f16", PAGES).forward([run])

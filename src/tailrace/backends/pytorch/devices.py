@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import math
 import os
+import re
 import shutil
 from collections.abc import Callable
 from typing import Literal, NamedTuple, get_args
@@ -16,6 +17,7 @@ from tailrace.core.errors import StartupError
 from tailrace.core.options import Options
 
 MIB, GIB = 1 << 20, 1 << 30
+_OTHER_BUILD = "Install a build of torch that has them"
 Level = Literal["plain", "triton", "graphs"]  # Each adds to the one before it.
 
 
@@ -39,12 +41,17 @@ def choose_devices(options: Options, warn: Callable[[str], None]) -> list[Device
         )
     if split and not any(split):
         raise StartupError("Every entry of gpu_split is 0. Give at least one GPU some memory.")
-    names = [f"cuda:{index}" if kind == "cuda" else kind for index in range(count)]
+    names = _cards() if kind == "cuda" else [kind] * count
     if split:
         devices = [Device(names[i], gib * GIB, 0) for i, gib in enumerate(split) if gib]
+        if lack := _lack_of_kernels([device.name for device in devices]):
+            raise StartupError(f"{lack}. {_OTHER_BUILD}, or give it 0 in gpu_split.")
     else:
         reserves = [*options.autosplit_reserve, *[0.0] * count]
         devices = [Device(name, math.inf, reserves[i] * MIB) for i, name in enumerate(names)]
+        if lack := _lack_of_kernels(names):
+            warn(f"{lack}, which stays out.")
+            devices = [device for device in devices if _has_kernels(device.name)]
         if (old := _too_old(devices)) and len(old) < len(devices):
             warn(f"Without gpu_split, {' and '.join(old)} stays out: it is too old for Triton.")
             devices = [device for device in devices if device.name not in old]
@@ -60,10 +67,39 @@ def _too_old(devices: list[Device]) -> list[str]:
     return [name for name in cards if torch.cuda.get_device_capability(name) < (8, 0)]
 
 
+def _has_kernels(device: str) -> bool:
+    """A binary runs on later cards of its own generation, and PTX on any later card."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not (built and device.startswith("cuda")):
+        return True
+    card = torch.cuda.get_device_capability(device)
+    return any(
+        (int(major), int(minor)) <= card and (form == "compute" or int(major) == card[0])
+        for form, major, minor in built
+    )
+
+
+def _lack_of_kernels(devices: list[str]) -> str:
+    lacking = " and ".join(
+        "{} (compute capability {}.{})".format(name, *torch.cuda.get_device_capability(name))
+        for name in devices
+        if not _has_kernels(name)
+    )
+    return lacking and f"torch {torch.__version__} has no kernels for {lacking}"
+
+
+def _cards() -> list[str]:
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+
+
+def has_cuda() -> bool:
+    return torch.cuda.is_available() and any(map(_has_kernels, _cards()))
+
+
 def _kind(asked: str) -> str:
     if asked == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    if asked == "cuda" and not torch.cuda.is_available():
+        return "cuda" if has_cuda() else "cpu"
+    if asked == "cuda" and not has_cuda():
         raise StartupError(f"There is no cuda device: {why_no_cuda()}, or use the device cpu.")
     if asked == "mps" and not torch.backends.mps.is_available():
         raise StartupError(
@@ -74,6 +110,8 @@ def _kind(asked: str) -> str:
 
 
 def why_no_cuda() -> str:
+    if torch.cuda.is_available():
+        return f"{_lack_of_kernels(_cards())}. {_OTHER_BUILD}"
     if torch.version.cuda is None:
         return f"torch {torch.__version__} was built without CUDA. Install a CUDA build of it"
     return (
