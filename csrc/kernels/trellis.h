@@ -82,8 +82,7 @@ INLINE void for_each_hash(const TrellisScratch& scratch, int half_bits, Visit vi
   for (unsigned column = 0; column < kTrellisTile; ++column) {
     const unsigned step = column % 8 / 2 * 8 + column / 8 * 2 + column % 2;
     const unsigned last_bits[2] = {(step + 1) * half_bits / 2 - 1, (step + 5) * half_bits / 2 - 1};
-#pragma GCC unroll 4
-    for (int tile = 0; tile < kChunkTiles; ++tile) {
+    UNROLL for (int tile = 0; tile < kChunkTiles; ++tile) {
       UNROLL for (int panel = 0; panel < 2; ++panel) {
         Lanes hashes = scratch.windows[last_bits[panel] / 16][tile];
         UNROLL for (Codes& part : hashes.part) {
@@ -119,9 +118,12 @@ void mul1_tile(TrellisScratch& scratch, int half_bits, const TrellisInput* input
   for_each_hash<Codebook::mul1>(
       scratch, half_bits, [&](int k, int panel, Lanes hashes) INLINE_LAMBDA {
         UNROLL for (int token = 0; token < Tokens; ++token) {
+          Lanes* chains = sums[token][panel];
           UNROLL for (int i = 0; i < kCodeParts; ++i) {
-            Codes& sum = sums[token][panel][k % kChains].part[i];
-            sum = add_byte_products(sum, hashes.part[i], input[token * stride].repeated[k]);
+            const Codes sum = add_byte_products(chains[0].part[i], hashes.part[i],
+                                                input[token * stride].repeated[k]);
+            chains[0].part[i] = chains[kChains - 1].part[i];
+            chains[kChains - 1].part[i] = sum;
           }
         }
       });
